@@ -1,0 +1,291 @@
+//! The two ends of a channel that users hold.
+
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll, ready};
+
+use futures::{Stream, TryStreamExt};
+use tokio::sync::{Notify, watch};
+use tokio::task::coop;
+
+use super::inbox::Delivery;
+use super::link::{Link, PACKED_BYTES};
+use super::port::{FRAMES, Port};
+use super::router::Router;
+use super::state::Channel;
+use super::wire::{ChannelId, Label, Shape, Unpacker};
+use crate::comm::{Rank, check_address};
+use crate::error::Result;
+use crate::memory::Buffer;
+
+/// A message from a channel.
+#[derive(Clone, Debug)]
+pub struct Message {
+    /// The rank that sent it.
+    pub source: Rank,
+    /// Its bytes. A small message shares, and keeps alive, a frame of up to 80 KiB.
+    pub data: Buffer,
+    pub(crate) label: Label,
+}
+
+pub(super) struct End {
+    pub router: Arc<Router>,
+    pub id: ChannelId,
+    /// Keeps the communicator from closing.
+    pub _in_use: watch::Receiver<bool>,
+}
+
+impl End {
+    #[inline]
+    fn with<R>(&self, work: impl FnOnce(&mut Channel, &mut Port) -> R) -> R {
+        self.router.with(self.id, work)
+    }
+
+    fn abort(&self, cause: &str) {
+        self.with(|channel, port| channel.fail(port, port.backend.rank(), cause));
+    }
+}
+
+impl Drop for End {
+    fn drop(&mut self) {
+        self.router.drop_end(self.id);
+    }
+}
+
+/// The sending end of a channel. Clones send on the same channel.
+///
+/// Dropping the last clone without [`finish`](Self::finish) fails the channel on every rank.
+#[derive(Clone)]
+pub struct Sender(Arc<Sending>);
+
+struct Sending {
+    end: End,
+    room: Arc<Notify>,
+    /// Set when something was offered. The next send yields first, so that the router, which may
+    /// share its thread, can hear the answer.
+    should_yield: AtomicBool,
+}
+
+impl Sender {
+    pub(super) fn new(end: End, room: Arc<Notify>) -> Self {
+        Self(Arc::new(Sending { end, room, should_yield: false.into() }))
+    }
+
+    /// Sends a message of any size. It waits while `to` is too far behind with reading, and
+    /// resolves once the message is queued. A large message is not copied.
+    ///
+    /// # Errors
+    ///
+    /// If the channel has failed or been finished, or `to` has dropped its receiver.
+    ///
+    /// # Cancel safety
+    ///
+    /// If it is dropped before it resolves, nothing is sent.
+    pub async fn send(&self, to: Rank, data: impl Into<Buffer>) -> Result<()> {
+        self.send_labelled(to, &Label::default(), data.into()).await
+    }
+
+    /// Like [`send`](Self::send), but copies the bytes. A small message then allocates nothing.
+    ///
+    /// # Errors
+    ///
+    /// As for `send`.
+    pub async fn send_copy(&self, to: Rank, data: &[u8]) -> Result<()> {
+        if data.len() > PACKED_BYTES {
+            return self.send(to, self.0.end.router.backend().memory().copy(data)?).await;
+        }
+        self.when_room(to, |link, port| link.pack(port, &Label::default(), data)).await
+    }
+
+    /// Ends this rank's sending, for every clone. Queued messages are still delivered. The name is
+    /// then free for another round.
+    ///
+    /// # Errors
+    ///
+    /// If the channel has failed, or has been finished before.
+    pub fn finish(self) -> Result<()> {
+        self.0.end.with(Channel::finish)
+    }
+
+    /// Fails the channel on every rank, with an error that names this rank and `cause`.
+    pub fn abort(&self, cause: &str) {
+        self.0.end.abort(cause);
+    }
+
+    pub(crate) async fn send_labelled(&self, to: Rank, label: &Label, data: Buffer) -> Result<()> {
+        self.when_room(to, |link, port| queue(link, port, label, &data)).await
+    }
+
+    /// Queues a message without waiting for room.
+    pub(crate) fn push(&self, to: Rank, label: &Label, data: &Buffer) -> Result<()> {
+        self.0.end.with(|channel, port| {
+            queue(channel.open_link(port, to)?, port, label, data);
+            Ok(())
+        })
+    }
+
+    /// Waits until there is room towards every rank.
+    #[cfg(feature = "arrow")]
+    pub(crate) async fn room_for_all(&self) -> Result<()> {
+        self.until(|channel, port| {
+            channel.check_sending(port)?;
+            Ok(channel.all_have_room(port))
+        })
+        .await
+    }
+
+    /// Calls `send` once there is room. It says whether it sent enough to yield after.
+    #[inline]
+    async fn when_room(
+        &self,
+        to: Rank,
+        mut send: impl FnMut(&mut Link, &mut Port) -> bool,
+    ) -> Result<()> {
+        let Sending { end, should_yield, .. } = &*self.0;
+        check_address(end.router.backend(), Some(to), FRAMES)?;
+        if should_yield.load(Ordering::Relaxed) {
+            should_yield.store(false, Ordering::Relaxed);
+            crate::runtime::requeue().await;
+        }
+        self.until(|channel, port| {
+            let link = channel.open_link(port, to)?;
+            let has_room = link.has_room(port);
+            if has_room && send(link, port) {
+                should_yield.store(true, Ordering::Relaxed);
+            }
+            Ok(has_room)
+        })
+        .await
+    }
+
+    #[inline]
+    async fn until(
+        &self,
+        mut done: impl FnMut(&mut Channel, &mut Port) -> Result<bool>,
+    ) -> Result<()> {
+        if self.0.end.with(&mut done)? {
+            return Ok(());
+        }
+        loop {
+            let changed = pin!(self.0.room.notified());
+            if self.0.end.with(&mut done)? {
+                return Ok(());
+            }
+            changed.await;
+        }
+    }
+}
+
+fn queue(link: &mut Link, port: &mut Port, label: &Label, data: &Buffer) -> bool {
+    if data.len() <= PACKED_BYTES {
+        return link.pack(port, label, data);
+    }
+    link.send_whole(port, label, data.clone());
+    true
+}
+
+impl Drop for Sending {
+    fn drop(&mut self) {
+        self.end.with(|channel, port| {
+            if channel.is_sending() {
+                channel.fail(port, port.backend.rank(), "it was dropped before it was finished");
+            }
+        });
+    }
+}
+
+/// The receiving end of a channel: a [`Stream`] of every rank's messages to this one, each rank's in
+/// order. It ends after an error.
+///
+/// If it is dropped early, what has arrived is discarded, and later sends to this rank fail.
+pub struct Receiver {
+    end: End,
+    frame: Option<(Rank, Unpacker)>,
+    failed: bool,
+}
+
+impl Receiver {
+    pub(super) fn new(end: End) -> Self {
+        Self { end, frame: None, failed: false }
+    }
+
+    /// The next message, or `None` once every rank has finished and all is read.
+    ///
+    /// # Errors
+    ///
+    /// If the channel has failed on any rank.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping it loses nothing.
+    pub async fn recv(&mut self) -> Result<Option<Message>> {
+        // Unlike the stream, this repeats an error, so that a failure never reads as the end.
+        self.failed = false;
+        self.try_next().await
+    }
+
+    pub(crate) fn abort(&self, cause: &str) {
+        self.end.abort(cause);
+    }
+
+    #[inline]
+    fn poll_message(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Message>>> {
+        loop {
+            if let Some((source, frame)) = &mut self.frame {
+                match frame.next().map(|entry| {
+                    entry.map(|(label, data)| Message { source: *source, data, label })
+                }) {
+                    Some(Ok(message)) => return Poll::Ready(Ok(Some(message))),
+                    Some(Err(error)) => self.end.abort(&error.to_string()),
+                    None => {}
+                }
+                self.frame = None;
+            }
+            let budget = ready!(coop::poll_proceed(cx));
+            let delivery = ready!(self.end.with(|channel, port| channel.poll_next(port, cx)))?;
+            budget.made_progress();
+            let Some(Delivery { source, shape, data, .. }) = delivery else {
+                return Poll::Ready(Ok(None));
+            };
+            match shape {
+                Shape::Single(label) => {
+                    return Poll::Ready(Ok(Some(Message { source, data, label })));
+                }
+                Shape::Packed => self.frame = Some((source, Unpacker::new(data))),
+            }
+        }
+    }
+}
+
+impl Stream for Receiver {
+    type Item = Result<Message>;
+
+    #[inline]
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        if self.failed {
+            return Poll::Ready(None);
+        }
+        let next = ready!(self.poll_message(cx));
+        self.failed = next.is_err();
+        Poll::Ready(next.transpose())
+    }
+}
+
+impl Drop for Receiver {
+    fn drop(&mut self) {
+        self.end.with(Channel::stop_receiving);
+    }
+}
+
+impl std::fmt::Debug for Sender {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Sender").field(&self.0.end.with(|channel, _| channel.name.clone())).finish()
+    }
+}
+
+impl std::fmt::Debug for Receiver {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Receiver").field(&self.end.with(|channel, _| channel.name.clone())).finish()
+    }
+}

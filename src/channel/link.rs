@@ -1,0 +1,167 @@
+//! One channel's traffic with one peer: packing, the window, and offers.
+//!
+//! Invariant: an offered payload is kept until the peer accepts it or closes the link.
+
+use std::collections::VecDeque;
+
+use super::credit::charge;
+use super::port::{Port, Purpose};
+use super::wire::{ChannelId, ENTRY_OVERHEAD, Label, Record, Shape, malformed, pack};
+use crate::comm::{Rank, Tag};
+use crate::error::Result;
+use crate::memory::Buffer;
+
+/// Messages up to this size are packed. Past it, the copy costs more than an offer.
+pub(super) const PACKED_BYTES: usize = 16 << 10;
+
+/// A frame leaves once it is this full.
+const FRAME_BYTES: usize = 63 << 10;
+
+pub(super) struct Link {
+    channel: ChannelId,
+    peer: Rank,
+    /// The `Data` frame being filled, or nothing.
+    frame: Vec<u8>,
+    /// Whether it has sent since the router last ran. Only then do messages wait to be packed.
+    busy: bool,
+    /// Credit spent on frames that the peer has not reported read.
+    in_window: usize,
+    offered: VecDeque<Buffer>,
+    /// Credit held by payloads that are offered or on their way.
+    held: usize,
+    /// The peer takes no more.
+    pub closed: bool,
+    /// Credit for the peer's frames that have been read and not yet reported.
+    owed: usize,
+    /// The peer has been told that we take no more.
+    refused: bool,
+}
+
+impl Link {
+    pub fn new(channel: ChannelId, peer: Rank) -> Self {
+        Self {
+            channel,
+            peer,
+            frame: Vec::new(),
+            busy: false,
+            in_window: 0,
+            offered: VecDeque::new(),
+            held: 0,
+            closed: false,
+            owed: 0,
+            refused: false,
+        }
+    }
+
+    pub fn has_room(&self, port: &Port) -> bool {
+        self.closed || port.sending.admits(self.held, 0)
+    }
+
+    pub fn is_settled(&self) -> bool {
+        self.offered.is_empty()
+    }
+
+    /// Sends or packs a small message. Returns whether that filled a frame.
+    #[inline]
+    pub fn pack(&mut self, port: &mut Port, label: &Label, message: &[u8]) -> bool {
+        if self.frame.is_empty() {
+            self.frame = Record::Data.encode(self.channel, ENTRY_OVERHEAD + message.len());
+        }
+        pack(&mut self.frame, label, message);
+        let full = self.frame.len() >= FRAME_BYTES;
+        if full || !self.busy {
+            self.flush(port);
+        }
+        if !std::mem::replace(&mut self.busy, true) {
+            port.busy.push((self.channel, self.peer));
+            port.wake();
+        }
+        full
+    }
+
+    /// Sends a large message, after all that came before it.
+    pub fn send_whole(&mut self, port: &mut Port, label: &Label, message: Buffer) {
+        self.flush(port);
+        self.offer(port, Shape::Single(*label), message);
+    }
+
+    /// The sender has yielded, so nothing more is coming to pack.
+    pub fn rest(&mut self, port: &mut Port) {
+        self.busy = false;
+        self.flush(port);
+    }
+
+    pub fn flush(&mut self, port: &mut Port) {
+        let frame = std::mem::take(&mut self.frame);
+        if frame.is_empty() {
+            return;
+        }
+        if self.in_window + charge(frame.len()) <= port.window {
+            self.in_window += charge(frame.len());
+            port.send_frame(self.peer, frame.into());
+        } else {
+            self.offer(port, Shape::Packed, frame.into());
+        }
+    }
+
+    fn offer(&mut self, port: &mut Port, shape: Shape, payload: Buffer) {
+        self.held += charge(payload.len());
+        port.sending.take(charge(payload.len()));
+        port.signal(self.peer, self.channel, &Record::Offer(payload.len(), shape));
+        // A clone, since nobody wants this one back: in one process it then moves without a copy.
+        self.offered.push_back(payload.clone());
+    }
+
+    pub fn accepted(&mut self, port: &mut Port, tag: Tag) -> Result<()> {
+        let payload = self
+            .offered
+            .pop_front()
+            .ok_or_else(|| malformed("it accepts what was never offered"))?;
+        let purpose = Purpose::PayloadOut {
+            channel: self.channel,
+            peer: self.peer,
+            charge: charge(payload.len()),
+        };
+        let request = port.backend.send(self.peer, tag, payload);
+        port.watch(purpose, request);
+        Ok(())
+    }
+
+    pub fn delivered(&mut self, charge: usize) {
+        self.held -= charge;
+    }
+
+    pub fn credited(&mut self, bytes: usize) {
+        self.in_window = self.in_window.saturating_sub(bytes);
+    }
+
+    /// Drops what has not been offered yet.
+    pub fn drop_packed(&mut self) {
+        self.frame = Vec::new();
+    }
+
+    /// The peer takes no more, so its open offers are void.
+    pub fn close(&mut self, port: &mut Port) {
+        self.closed = true;
+        self.drop_packed();
+        for payload in self.offered.drain(..) {
+            self.held -= charge(payload.len());
+            port.sending.give_back(charge(payload.len()));
+        }
+    }
+
+    /// One of the peer's frames has been read.
+    pub fn frame_read(&mut self, port: &mut Port, charge: usize) {
+        self.owed += charge;
+        if self.owed >= port.window / 2 {
+            port.signal(self.peer, self.channel, &Record::Credit(std::mem::take(&mut self.owed)));
+        }
+    }
+
+    /// Tells the peer, once, that we take no more.
+    pub fn refuse(&mut self, port: &mut Port) {
+        if !std::mem::replace(&mut self.refused, true) {
+            port.signal(self.peer, self.channel, &Record::Closed);
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! Named, ordered, flow-controlled streams of messages between all ranks.
+//!
+//! Every rank opens a channel by name with [`Comm::channel`](crate::Comm::channel), in any order
+//! relative to other names. Each can then send to any rank. A [`Receiver`] ends when every rank has
+//! finished its [`Sender`], and fails if one fails or drops it.
+//!
+//! ```
+//! use rankwire::{Communicator, Rank};
+//!
+//! rankwire::run(|comm| async move {
+//!     let (sender, mut receiver) = comm.channel("greetings")?;
+//!     sender.send(Rank(0), format!("hello from {}", comm.rank())).await?;
+//!     sender.finish()?;
+//!     while let Some(message) = receiver.recv().await? {
+//!         println!("{}", String::from_utf8_lossy(&message.data));
+//!     }
+//!     Ok(())
+//! })
+//! ```
+//!
+//! Small messages are packed into frames, which go at once while a small window lasts. Anything else
+//! is first offered, and moves only when the receiving rank has credit for it and lends a tag.
+
+mod credit;
+mod ends;
+mod inbox;
+mod link;
+mod port;
+mod router;
+mod state;
+mod wire;
+
+pub use ends::{Message, Receiver, Sender};
+pub(crate) use router::Router;
+pub(crate) use wire::Label;

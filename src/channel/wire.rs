@@ -1,0 +1,227 @@
+//! The bytes of the router's frames.
+//!
+//! A frame is a header and a body. The body of a `Data` frame is a run of entries: a 32-bit length
+//! whose top bit says that a label and padding follow, then the message. Numbers have the sender's
+//! byte order, which the magic number checks.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::comm::{Rank, Tag};
+use crate::error::{Error, Result};
+use crate::memory::Buffer;
+
+const MAGIC: u32 = u32::from_be_bytes(*b"RKWR");
+const VERSION: u16 = 1;
+pub(super) const HEADER: usize = size_of::<Header>();
+
+const LABELLED: u32 = 1 << 31;
+/// A labelled message starts at a multiple of this, so that Arrow can read it in place.
+const LABELLED_ALIGNMENT: usize = 16;
+/// A cause is cut to this many bytes, so that a notice is always a small message.
+const MAX_CAUSE: usize = 2048;
+
+/// A few numbers that a layer above sends along with a message. All zeros take no room.
+pub(crate) type Label = [u64; 3];
+
+/// Names one round of one operation, the same on every rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct ChannelId {
+    /// The name's XXH3-128.
+    pub name: [u64; 2],
+    pub round: u64,
+}
+
+pub(super) fn hash_name(name: &str) -> [u64; 2] {
+    bytemuck::cast(twox_hash::XxHash3_128::oneshot(name.as_bytes()))
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Header {
+    magic: u32,
+    version: u16,
+    kind: u16,
+    value: u64,
+    channel: ChannelId,
+}
+
+/// What an offered payload is.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Shape {
+    /// A whole `Data` frame.
+    Packed,
+    /// One message.
+    Single(Label),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Record {
+    /// Packed messages, sent within the link's window.
+    Data,
+    /// The sender has a payload of this length.
+    Offer(usize, Shape),
+    /// Send the oldest offer, with this tag.
+    Accept(Tag),
+    /// This much of the window is free again.
+    Credit(usize),
+    /// The sender has sent everything.
+    End,
+    /// The receiver takes nothing more, and will accept no open offer.
+    Closed,
+    /// The operation failed on this rank, for this cause. It implies `Closed`.
+    Abort(Rank, String),
+}
+
+impl Record {
+    /// The frame, with room for `more` bytes.
+    pub fn encode(&self, channel: ChannelId, more: usize) -> Vec<u8> {
+        let (kind, value, body): (u16, u64, &[u8]) = match self {
+            Self::Data => (0, 0, &[]),
+            Self::Offer(len, Shape::Packed) => (1, *len as u64, &[]),
+            Self::Offer(len, Shape::Single(label)) => (2, *len as u64, bytemuck::bytes_of(label)),
+            Self::Accept(tag) => (3, tag.0.into(), &[]),
+            Self::Credit(bytes) => (4, *bytes as u64, &[]),
+            Self::End => (5, 0, &[]),
+            Self::Closed => (6, 0, &[]),
+            Self::Abort(rank, cause) => {
+                (7, rank.0.into(), &cause.as_bytes()[..cause.floor_char_boundary(MAX_CAUSE)])
+            }
+        };
+        let mut frame = Vec::with_capacity(HEADER + body.len() + more);
+        frame.extend_from_slice(bytemuck::bytes_of(&Header {
+            magic: MAGIC,
+            version: VERSION,
+            kind,
+            value,
+            channel,
+        }));
+        frame.extend_from_slice(body);
+        frame
+    }
+
+    pub fn decode(frame: &[u8]) -> Result<(ChannelId, Self)> {
+        let (header, body) =
+            frame.split_at_checked(HEADER).ok_or_else(|| malformed("it is too short"))?;
+        let Header { magic, version, kind, value, channel } = bytemuck::pod_read_unaligned(header);
+        if magic != MAGIC {
+            return Err(malformed("it is not rankwire's, or has another byte order"));
+        }
+        if version != VERSION {
+            return Err(malformed(&format!(
+                "the peer speaks protocol version {version} and this rank {VERSION}; run one build on all ranks"
+            )));
+        }
+        let len = || {
+            isize::try_from(value)
+                .map(isize::cast_unsigned)
+                .map_err(|_| malformed("a length is too large"))
+        };
+        let number = || u32::try_from(value).map_err(|_| malformed("a number is too large"));
+        let record = match kind {
+            0 => Self::Data,
+            1 => Self::Offer(len()?, Shape::Packed),
+            2 => {
+                let label = bytemuck::try_pod_read_unaligned(body)
+                    .map_err(|_| malformed("a label is cut short"))?;
+                Self::Offer(len()?, Shape::Single(label))
+            }
+            3 => Self::Accept(Tag(number()?)),
+            4 => Self::Credit(len()?),
+            5 => Self::End,
+            6 => Self::Closed,
+            7 => Self::Abort(Rank(number()?), String::from_utf8_lossy(body).into_owned()),
+            _ => return Err(malformed("its kind is unknown")),
+        };
+        Ok((channel, record))
+    }
+}
+
+pub(super) fn malformed(why: &str) -> Error {
+    Error::Malformed(format!("frame: {why}"))
+}
+
+/// The most that [`pack`] adds to a message.
+pub(super) const ENTRY_OVERHEAD: usize = 4 + size_of::<Label>() + LABELLED_ALIGNMENT;
+
+/// Appends a small message to a `Data` frame.
+#[inline]
+pub(super) fn pack(frame: &mut Vec<u8>, label: &Label, message: &[u8]) {
+    if *label == Label::default() {
+        frame.extend_from_slice(&(message.len() as u32).to_ne_bytes());
+    } else {
+        frame.extend_from_slice(&(message.len() as u32 | LABELLED).to_ne_bytes());
+        frame.extend_from_slice(bytemuck::bytes_of(label));
+        frame.resize(frame.len().next_multiple_of(LABELLED_ALIGNMENT), 0);
+    }
+    frame.extend_from_slice(message);
+}
+
+/// The messages of a `Data` frame, which share its memory.
+pub(super) struct Unpacker {
+    frame: Buffer,
+    position: usize,
+}
+
+impl Unpacker {
+    pub fn new(frame: Buffer) -> Self {
+        Self { frame, position: HEADER }
+    }
+
+    #[inline]
+    fn entry(&mut self) -> Option<(Label, Buffer)> {
+        let (word, rest) = self.frame.get(self.position..)?.split_first_chunk()?;
+        let word = u32::from_ne_bytes(*word);
+        let (mut start, mut label) = (self.position + 4, Label::default());
+        if word & LABELLED != 0 {
+            label = bytemuck::pod_read_unaligned(rest.get(..size_of::<Label>())?);
+            start = (start + size_of::<Label>()).next_multiple_of(LABELLED_ALIGNMENT);
+        }
+        self.position = start + (word & !LABELLED) as usize;
+        (self.position <= self.frame.len()).then(|| (label, self.frame.slice(start..self.position)))
+    }
+}
+
+impl Iterator for Unpacker {
+    type Item = Result<(Label, Buffer)>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Self::Item> {
+        (self.position != self.frame.len()).then(|| {
+            self.entry().ok_or_else(|| {
+                self.position = self.frame.len();
+                malformed("a packed message is cut short")
+            })
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CHANNEL: ChannelId = ChannelId { name: [1, 2], round: 3 };
+
+    #[test]
+    fn a_frame_of_another_version_is_refused_with_both_numbers() {
+        let mut frame = Record::End.encode(CHANNEL, 0);
+        frame[4..6].copy_from_slice(&9_u16.to_ne_bytes());
+        let message = Record::decode(&frame).unwrap_err().to_string();
+        assert!(message.contains("version 9 and this rank 1"), "{message}");
+    }
+
+    #[test]
+    fn packed_messages_come_back_and_a_cut_frame_never_gives_a_wrong_one() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut frame = Record::Data.encode(CHANNEL, 0);
+        let messages: Vec<(Label, Vec<u8>)> =
+            (0..40).map(|n| ([random.u64(0..2), 0, 0], vec![n; random.usize(0..30)])).collect();
+        messages.iter().for_each(|(label, message)| pack(&mut frame, label, message));
+        for cut in 0..=frame.len() {
+            let unpacked = Unpacker::new(frame[..cut].to_vec().into()).map_while(Result::ok);
+            let unpacked: Vec<_> = unpacked.map(|(label, data)| (label, data.to_vec())).collect();
+            assert_eq!(unpacked, messages[..unpacked.len()]);
+            assert_eq!(unpacked.len() == messages.len(), cut == frame.len());
+        }
+    }
+}

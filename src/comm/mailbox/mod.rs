@@ -1,0 +1,470 @@
+//! Which message goes to which receive. A state machine with no I/O, shared by both backends.
+//!
+//! Each envelope has a lane of messages in arrival order and of claims in call order, and the n-th
+//! claim owns the n-th message. Dropping a receive only removes its claim, which moves every later
+//! claim one message forward: nothing is lost, and nothing overtakes.
+//!
+//! A receive lends its buffer to the message that it first claims, so the usual case has no copy.
+//! If the claims move afterwards, the message is copied out and the buffer goes home.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::task::Waker;
+
+use indexmap::IndexMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+use slab::Slab;
+
+use super::address::{Envelope, Pattern};
+use super::{Completion, Outcome, Rank, Tag, TransferError};
+use crate::error::{Error, Result};
+use crate::memory::{Buffer, BufferMut, Memory};
+
+/// How many emptied queues are kept, so that steady traffic allocates nothing.
+const SPARES: usize = 16;
+
+/// Names a receive.
+pub(super) type Key = usize;
+
+/// Names a message.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct MessageId {
+    pub envelope: Envelope,
+    number: u64,
+}
+
+/// An order to the backend: bring this message here, then call [`Mailbox::settle`].
+pub(super) struct Fetch<H> {
+    pub id: MessageId,
+    pub len: usize,
+    /// What the backend announced it with.
+    pub handle: H,
+    /// The receiver's buffer, which is long enough. Without one the backend finds its own.
+    pub into: Option<BufferMut>,
+}
+
+pub(super) struct Mailbox<H> {
+    memory: Memory,
+    receives: Slab<Receive>,
+    /// Receives with no claim yet, in call order.
+    waiting: IndexMap<Pattern, VecDeque<Key>, FxBuildHasher>,
+    lanes: FxHashMap<Envelope, Lane<H>>,
+    /// Messages with no claim, oldest first within each tag.
+    unclaimed: BTreeSet<(Tag, u64, Rank)>,
+    spare_queues: Vec<VecDeque<Key>>,
+    spare_lanes: Vec<Lane<H>>,
+    /// Numbers receives and messages.
+    clock: u64,
+    closed: Option<Error>,
+    /// Tasks to wake once the backend has released its lock.
+    pub woken: Vec<Waker>,
+}
+
+struct Receive {
+    number: u64,
+    pattern: Pattern,
+    claim: Option<Envelope>,
+    target: Target,
+    waker: Option<Waker>,
+}
+
+enum Target {
+    Pool,
+    Own(BufferMut),
+    /// Its buffer is with the message of this number, in the lane of its claim.
+    Lent(u64),
+}
+
+struct Lane<H> {
+    messages: VecDeque<Message<H>>,
+    claims: VecDeque<Key>,
+    moving: usize,
+}
+
+struct Message<H> {
+    number: u64,
+    len: usize,
+    body: Body<H>,
+    /// The receive whose buffer holds it.
+    lender: Option<Key>,
+}
+
+enum Body<H> {
+    Announced(H),
+    Moving,
+    Here(Buffer),
+    Failed(Box<Error>),
+}
+
+impl<H> Mailbox<H> {
+    pub fn new(memory: Memory) -> Self {
+        Self {
+            memory,
+            receives: Slab::new(),
+            waiting: IndexMap::default(),
+            lanes: FxHashMap::default(),
+            unclaimed: BTreeSet::new(),
+            spare_queues: Vec::new(),
+            spare_lanes: Vec::new(),
+            clock: 0,
+            closed: None,
+            woken: Vec::new(),
+        }
+    }
+
+    /// Enters a receive, which claims the oldest message that matches or else waits for one.
+    pub fn post(&mut self, pattern: Pattern, into: Option<BufferMut>) -> (Key, Option<Fetch<H>>) {
+        self.clock += 1;
+        let target = into.map_or(Target::Pool, Target::Own);
+        let key = self.receives.insert(Receive {
+            number: self.clock,
+            pattern,
+            claim: None,
+            target,
+            waker: None,
+        });
+        if let Some(id) = self.oldest_unclaimed(pattern) {
+            self.unclaimed.remove(&(id.envelope.tag, id.number, id.envelope.peer));
+            return (key, self.claim(key, id.envelope));
+        }
+        let queue = self.waiting.entry(pattern);
+        queue.or_insert_with(|| self.spare_queues.pop().unwrap_or_default()).push_back(key);
+        (key, None)
+    }
+
+    /// Enters a message that has been matched but not yet moved.
+    pub fn announce(&mut self, envelope: Envelope, len: usize, handle: H) -> Option<Fetch<H>> {
+        self.enter(envelope, len, Body::Announced(handle), None)
+    }
+
+    /// Ends a [`Fetch`]. `buffer` must be the one that it lent, if it lent one.
+    pub fn settle(&mut self, id: MessageId, buffer: Option<Buffer>, result: Result<()>) {
+        let lane = self.lanes.get_mut(&id.envelope).expect("a moving message keeps its lane");
+        lane.moving -= 1;
+        let index = lane.position(id.number);
+        let message = &mut lane.messages[index];
+        for key in [lane.claims.get(index).copied(), message.lender].into_iter().flatten() {
+            self.woken.extend(self.receives[key].waker.take());
+        }
+        message.body = match result {
+            Ok(()) => Body::Here(buffer.expect("a message that arrived lies in a buffer")),
+            Err(error) => {
+                if let Some((lender, buffer)) = message.lender.take().zip(buffer) {
+                    self.receives[lender].target = Target::Own(reclaim(buffer));
+                }
+                Body::Failed(Box::new(error))
+            }
+        };
+    }
+
+    /// Ends a receive if its outcome is there.
+    pub fn take(&mut self, key: Key) -> Option<Outcome> {
+        let Some(envelope) = self.receives[key].claim else {
+            let error = self.closed.clone()?;
+            self.stop_waiting(key);
+            return Some(Err(self.receives.remove(key).fail(error)));
+        };
+        let lane = self.lanes.get_mut(&envelope).expect("a claim keeps its lane");
+        let index = lane.claim_position(key, &self.receives);
+        if matches!(lane.messages[index].body, Body::Moving) {
+            return None;
+        }
+        if lane.messages[index].lender != Some(key) {
+            if let Target::Lent(number) = self.receives[key].target {
+                let borrower = lane.position(number);
+                if matches!(lane.messages[borrower].body, Body::Moving) {
+                    return None;
+                }
+                lane.messages[borrower].evict(&mut self.receives, &self.memory);
+            }
+            lane.messages[index].evict(&mut self.receives, &self.memory);
+        }
+        lane.claims.remove(index);
+        let message = lane.messages.remove(index).expect("each claim has a message");
+        if lane.messages.is_empty()
+            && let Some(lane) = self.lanes.remove(&envelope)
+            && self.spare_lanes.len() < SPARES
+        {
+            self.spare_lanes.push(lane);
+        }
+        Some(self.receives.remove(key).complete(envelope, message, &self.memory))
+    }
+
+    /// Withdraws a receive, and passes its message on.
+    pub fn cancel(&mut self, key: Key) {
+        let Some(envelope) = self.receives[key].claim else {
+            self.stop_waiting(key);
+            self.receives.remove(key);
+            return;
+        };
+        let lane = self.lanes.get_mut(&envelope).expect("a claim keeps its lane");
+        let index = lane.claim_position(key, &self.receives);
+        lane.claims.remove(index);
+        if let Target::Lent(number) = self.receives.remove(key).target {
+            let borrower = lane.position(number);
+            lane.messages[borrower].lender = None;
+        }
+        if lane.moving > 0 {
+            // A claim that waited for a moving message may now own one that is here.
+            for &later in lane.claims.range(index..) {
+                self.woken.extend(self.receives[later].waker.take());
+            }
+        }
+        let number = lane.messages[lane.claims.len()].number;
+        let fetch = self.offer(MessageId { envelope, number });
+        debug_assert!(fetch.is_none(), "a message that had a claim has been fetched");
+    }
+
+    /// Where the receive's waker is kept.
+    pub fn waker(&mut self, key: Key) -> &mut Option<Waker> {
+        &mut self.receives[key].waker
+    }
+
+    /// Fails the receives that have no claim, and lists the messages that have none: each with its
+    /// length, and its handle if it was never fetched.
+    pub fn close(&mut self, error: &Error) -> Vec<(Envelope, usize, Option<H>)> {
+        self.closed.get_or_insert_with(|| error.clone());
+        for key in self.waiting.drain(..).flat_map(|(_, queue)| queue) {
+            self.woken.extend(self.receives[key].waker.take());
+        }
+        let unclaimed =
+            std::mem::take(&mut self.unclaimed).into_iter().map(|(tag, number, peer)| {
+                let envelope = Envelope { peer, tag };
+                let lane = self.lanes.get_mut(&envelope).expect("a message keeps its lane");
+                let index = lane.position(number);
+                (envelope, lane.messages[index].len, lane.messages[index].start_moving())
+            });
+        unclaimed.collect()
+    }
+
+    /// Why the mailbox takes no more receives, if it is closed.
+    pub fn closed(&self) -> Option<&Error> {
+        self.closed.as_ref()
+    }
+
+    fn enter(
+        &mut self,
+        envelope: Envelope,
+        len: usize,
+        body: Body<H>,
+        lender: Option<Key>,
+    ) -> Option<Fetch<H>> {
+        self.clock += 1;
+        let lane = self.lanes.entry(envelope).or_insert_with(|| {
+            let new = || Lane { messages: VecDeque::new(), claims: VecDeque::new(), moving: 0 };
+            self.spare_lanes.pop().unwrap_or_else(new)
+        });
+        lane.messages.push_back(Message { number: self.clock, len, body, lender });
+        self.offer(MessageId { envelope, number: self.clock })
+    }
+
+    /// The receive that has waited longest for a message with this envelope.
+    fn heir(&self, envelope: Envelope) -> Option<Key> {
+        let heads =
+            envelope.patterns().map(|pattern| self.waiting.get(&pattern).map(|queue| queue[0]));
+        heads.into_iter().flatten().min_by_key(|&key| self.receives[key].number)
+    }
+
+    /// Gives a message with no claim to its heir, if it has one.
+    fn offer(&mut self, id: MessageId) -> Option<Fetch<H>> {
+        let Some(key) = self.heir(id.envelope) else {
+            self.unclaimed.insert((id.envelope.tag, id.number, id.envelope.peer));
+            return None;
+        };
+        self.stop_waiting(key);
+        self.claim(key, id.envelope)
+    }
+
+    fn claim(&mut self, key: Key, envelope: Envelope) -> Option<Fetch<H>> {
+        let lane = self.lanes.get_mut(&envelope).expect("a message keeps its lane");
+        let message = &mut lane.messages[lane.claims.len()];
+        lane.claims.push_back(key);
+        let receive = &mut self.receives[key];
+        receive.claim = Some(envelope);
+        let Some(handle) = message.start_moving() else {
+            self.woken.extend(receive.waker.take());
+            return None;
+        };
+        lane.moving += 1;
+        let into = receive.target.lend(message.number, message.len);
+        message.lender = into.is_some().then_some(key);
+        Some(Fetch {
+            id: MessageId { envelope, number: message.number },
+            len: message.len,
+            handle,
+            into,
+        })
+    }
+
+    fn oldest_unclaimed(&self, Pattern { source, tag }: Pattern) -> Option<MessageId> {
+        if self.unclaimed.is_empty() {
+            return None;
+        }
+        let Some(peer) = source else {
+            let &(found, number, peer) = self.unclaimed.range((tag, 0, Rank(0))..).next()?;
+            return (found == tag)
+                .then_some(MessageId { envelope: Envelope { peer, tag }, number });
+        };
+        let envelope = Envelope { peer, tag };
+        let lane = self.lanes.get(&envelope)?;
+        Some(MessageId { envelope, number: lane.messages.get(lane.claims.len())?.number })
+    }
+
+    fn stop_waiting(&mut self, key: Key) {
+        let Receive { number, pattern, .. } = self.receives[key];
+        let indexmap::map::Entry::Occupied(mut queue) = self.waiting.entry(pattern) else { return };
+        let index = queue.get().partition_point(|&other| self.receives[other].number < number);
+        queue.get_mut().remove(index);
+        if queue.get().is_empty() {
+            let queue = queue.swap_remove();
+            if self.spare_queues.len() < SPARES {
+                self.spare_queues.push(queue);
+            }
+        }
+    }
+}
+
+/// What a backend that has to look for messages needs besides.
+#[cfg(feature = "mpi")]
+impl<H> Mailbox<H> {
+    /// Enters a copy of a message that has already arrived, or the error that it was lost to.
+    pub fn deliver(&mut self, envelope: Envelope, message: Result<&[u8]>) {
+        let len = message.as_ref().map_or(0, |data| data.len());
+        let heir = self.heir(envelope).map(|key| (key, &mut self.receives[key].target));
+        let mut lender = None;
+        let copy = message.and_then(|data| match heir {
+            Some((key, target)) => match target.lend(self.clock + 1, len) {
+                Some(mut buffer) => {
+                    lender = Some(key);
+                    buffer[..len].copy_from_slice(data);
+                    Ok(buffer.freeze())
+                }
+                None => self.memory.copy(data),
+            },
+            None => self.memory.copy(data),
+        });
+        self.enter(envelope, len, copy.into(), lender);
+    }
+
+    /// How many different patterns receives are waiting on.
+    pub fn patterns(&self) -> usize {
+        self.waiting.len()
+    }
+
+    /// One of those patterns.
+    pub fn pattern(&self, index: usize) -> Option<Pattern> {
+        self.waiting.get_index(index).map(|(pattern, _)| *pattern)
+    }
+
+    /// Whether the receive is still open and has no claim.
+    pub fn is_waiting(&self, key: Key) -> bool {
+        self.receives.get(key).is_some_and(|receive| receive.claim.is_none())
+    }
+
+    /// Whether a receive is waiting on exactly `pattern`.
+    pub fn is_awaited(&self, pattern: Pattern) -> bool {
+        self.waiting.contains_key(&pattern)
+    }
+
+    /// Whether the receive that was just posted is the only one that waits for `envelope`.
+    pub fn newest_waits_alone(&self, envelope: Envelope) -> bool {
+        self.heir(envelope).is_some_and(|key| self.receives[key].number == self.clock)
+    }
+}
+
+impl Target {
+    /// Gives its buffer to the message of this number, if it has one that holds `len` bytes.
+    fn lend(&mut self, number: u64, len: usize) -> Option<BufferMut> {
+        match std::mem::replace(self, Self::Lent(number)) {
+            Self::Own(buffer) if buffer.len() >= len => Some(buffer),
+            unfit => {
+                *self = unfit;
+                None
+            }
+        }
+    }
+}
+
+impl<H> From<Result<Buffer>> for Body<H> {
+    fn from(arrived: Result<Buffer>) -> Self {
+        arrived.map_or_else(|error| Self::Failed(Box::new(error)), Self::Here)
+    }
+}
+
+impl<H> Lane<H> {
+    fn position(&self, number: u64) -> usize {
+        self.messages.partition_point(|message| message.number < number)
+    }
+
+    fn claim_position(&self, key: Key, receives: &Slab<Receive>) -> usize {
+        let number = receives[key].number;
+        self.claims.partition_point(|&other| receives[other].number < number)
+    }
+}
+
+impl<H> Message<H> {
+    /// Gives the handle, if the message has not been fetched yet.
+    fn start_moving(&mut self) -> Option<H> {
+        match std::mem::replace(&mut self.body, Body::Moving) {
+            Body::Announced(handle) => Some(handle),
+            body => {
+                self.body = body;
+                None
+            }
+        }
+    }
+
+    /// Copies a message that is here out of a borrowed buffer, and returns that to its receive.
+    fn evict(&mut self, receives: &mut Slab<Receive>, memory: &Memory) {
+        let Some(lender) = self.lender.take() else { return };
+        let Body::Here(borrowed) = std::mem::replace(&mut self.body, Body::Moving) else {
+            unreachable!("a settled message that has a lender is here");
+        };
+        self.body = memory.copy(&borrowed[..self.len]).into();
+        receives[lender].target = Target::Own(reclaim(borrowed));
+    }
+}
+
+impl Receive {
+    fn complete<H>(self, envelope: Envelope, message: Message<H>, memory: &Memory) -> Outcome {
+        let (Envelope { peer, tag }, len) = (envelope, message.len);
+        let data = match message.body {
+            Body::Here(data) => data,
+            Body::Failed(error) => return Err(self.fail(*error)),
+            Body::Announced(_) | Body::Moving => unreachable!("only a settled message is taken"),
+        };
+        let buffer = match self.target {
+            Target::Lent(_) => data,
+            Target::Pool if data.len() == len && is_aligned(&data) => data,
+            // It lies in the buffer of a receive that was dropped.
+            Target::Pool => {
+                memory.copy(&data[..len]).map_err(|error| TransferError::new(error, None))?
+            }
+            Target::Own(ref buffer) if buffer.len() < len => {
+                let capacity = buffer.len();
+                return Err(self.fail(Error::TooLong { peer: peer.0, tag: tag.0, capacity }));
+            }
+            Target::Own(mut buffer) => {
+                buffer[..len].copy_from_slice(&data[..len]);
+                buffer.freeze()
+            }
+        };
+        Ok(Completion { peer, tag, len, buffer })
+    }
+
+    fn fail(self, error: Error) -> TransferError {
+        let Target::Own(buffer) = self.target else { return TransferError::new(error, None) };
+        TransferError::new(error, Some(buffer.freeze()))
+    }
+}
+
+/// Whether `data` has the alignment that `recv_any` promises.
+pub(super) fn is_aligned(data: &[u8]) -> bool {
+    data.as_ptr().addr().is_multiple_of(16)
+}
+
+fn reclaim(lent: Buffer) -> BufferMut {
+    lent.try_into_mut().expect("a lent buffer is never shared")
+}
+
+#[cfg(test)]
+mod tests;

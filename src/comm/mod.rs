@@ -1,0 +1,178 @@
+//! Point-to-point messages: the [`Communicator`] trait and its two backends.
+//!
+//! Messages from one rank with one tag arrive in the order of the calls that sent them, and go to
+//! receives in the order of the calls that asked for them. Nothing else is ordered.
+
+mod address;
+mod launcher;
+mod ledger;
+mod local;
+mod mailbox;
+#[cfg(feature = "mpi")]
+mod mpi;
+mod request;
+mod test_some;
+mod topology;
+
+use std::sync::Arc;
+
+pub use address::{Rank, Tag};
+use futures::future::BoxFuture;
+pub use launcher::Launcher;
+pub use local::{LocalCommunicator, Simulation};
+pub use request::{Completion, Driver, Incoming, Outcome, Request, Ticket, TransferError};
+pub use test_some::TestSome;
+pub use topology::Topology;
+
+#[cfg(feature = "mpi")]
+pub use self::mpi::{Mpi, MpiCommunicator};
+use crate::error::{Error, Result};
+use crate::memory::{Buffer, BufferMut, Memory};
+
+/// A group of ranks that exchange tagged messages.
+///
+/// A transfer is ordered when its method is called, and starts then if it can: it does not wait for
+/// its first poll. It owns its buffer and gives it back, on error too. Any executor can poll it.
+///
+/// ```
+/// use rankwire::comm::LocalCommunicator;
+/// use rankwire::{Communicator, Config, Rank, Tag};
+///
+/// let ranks = LocalCommunicator::world(2, &Config::default());
+/// futures::executor::block_on(async {
+///     ranks[0].send(Rank(1), Tag(7), "hello".into()).await?;
+///     let message = ranks[1].recv_any(Tag(7)).await?;
+///     assert_eq!((message.peer, message.data()), (Rank(0), &b"hello"[..]));
+///     Ok(())
+/// })
+/// # .map_err(|error: rankwire::Error| error).unwrap()
+/// ```
+pub trait Communicator: Send + Sync + 'static {
+    /// This rank's number in the group.
+    fn rank(&self) -> Rank;
+
+    /// How many ranks the group has.
+    fn size(&self) -> usize;
+
+    /// The largest valid tag.
+    fn tag_bound(&self) -> Tag;
+
+    /// Where received messages are allocated.
+    fn memory(&self) -> &Memory;
+
+    /// What carries the messages, for logs: the backend, and its library and version.
+    fn backend(&self) -> String;
+
+    /// Which ranks share a node.
+    fn topology(&self) -> &Topology;
+
+    /// Sends `data` as one message. It completes when the buffer is free again, which for a large
+    /// message is only once `to` receives it. There is no backpressure:
+    /// [channels](crate::channel) have that.
+    ///
+    /// # Cancel safety
+    ///
+    /// A dropped send is still delivered. If it fails, the error is logged.
+    fn send(&self, to: Rank, tag: Tag, data: Buffer) -> Request;
+
+    /// Receives the next message from `from` into the front of `into`. A message that is longer is
+    /// discarded with [`Error::TooLong`], and nothing is written past the buffer.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping a receive loses nothing. Its message, even one in mid-transfer, goes to the next
+    /// receive that matches, ahead of later messages.
+    fn recv(&self, from: Rank, tag: Tag, into: BufferMut) -> Request;
+
+    /// Receives the next message from any rank, of any length, into a buffer that is aligned to at
+    /// least 16 bytes.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`recv`](Self::recv).
+    fn recv_any(&self, tag: Tag) -> Incoming;
+
+    /// Like [`recv_any`](Self::recv_any), from one rank.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`recv`](Self::recv).
+    fn recv_from(&self, from: Rank, tag: Tag) -> Incoming;
+
+    /// Removes the requests that are done, maybe none, and gives each one's former index and its
+    /// outcome. The others keep their order. If none is done it yields once, so a loop around it
+    /// starves no other task.
+    ///
+    /// # Cancel safety
+    ///
+    /// If it is dropped before it resolves, it has removed nothing.
+    fn test_some<'a>(&self, pending: &'a mut Vec<Request>) -> TestSome<'a> {
+        TestSome::new(pending)
+    }
+
+    /// Waits for `request`. This is MPI's name for `request.await`.
+    fn wait(&self, request: Request) -> Request {
+        request
+    }
+
+    /// Makes a new group of the ranks that give the same `color`, ordered by `key` and then by
+    /// rank. Its messages never meet this group's. Every rank must call it, and all must make their
+    /// calls to it in the same order.
+    ///
+    /// # Cancel safety
+    ///
+    /// The split goes ahead if the future is dropped, and this rank then closes the new group.
+    fn split(&self, color: u32, key: i32) -> BoxFuture<'static, Result<Arc<dyn Communicator>>>;
+
+    /// Ends this rank's part in the group. Waiting receives and new transfers fail with
+    /// [`Error::ShutDown`], messages that nobody received are discarded, and sends are finished.
+    /// The future resolves once every rank has closed. Dropping the backend closes it too.
+    ///
+    /// # Cancel safety
+    ///
+    /// Closing goes on if the future is dropped.
+    fn close(&self, leftovers: Leftovers) -> BoxFuture<'static, ()>;
+
+    /// Ends the whole job. Under MPI this prints `cause` and kills every process. In one process,
+    /// every transfer of every rank fails with [`Error::JobAborted`].
+    fn abort(&self, cause: &str);
+}
+
+/// What [`Communicator::close`] says about the messages that it discards.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Leftovers {
+    /// Logs a warning for each.
+    Report,
+    /// Nothing: the protocol on this group expects some.
+    Ignore,
+}
+
+impl Leftovers {
+    fn note(self, rank: Rank, peer: Rank, tag: Tag, bytes: usize) {
+        if self == Self::Report {
+            tracing::warn!(%rank, %peer, %tag, bytes, "discarding a message that nobody received");
+        }
+    }
+}
+
+/// Checks a transfer's peer, if it names one, and its tag.
+///
+/// # Errors
+///
+/// [`Error::RankOutOfRange`] or [`Error::TagOutOfRange`].
+#[inline]
+pub fn check_address(
+    comm: &(impl Communicator + ?Sized),
+    peer: Option<Rank>,
+    tag: Tag,
+) -> Result<()> {
+    match peer {
+        Some(peer) if peer.index() >= comm.size() => {
+            Err(Error::RankOutOfRange { rank: peer.0, size: comm.size() })
+        }
+        _ if tag > comm.tag_bound() => {
+            Err(Error::TagOutOfRange { tag: tag.0, bound: comm.tag_bound().0 })
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,86 @@
+//! The thread that drives every communicator of the process while no task does.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, JoinHandle, Thread};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::engine::Engine;
+use super::setup::abort;
+use crate::comm::{Leftovers, Rank};
+use crate::error::{Error, Result, panic_cause};
+
+pub(super) struct Background {
+    /// Every engine stays here until it has closed, and so outlives MPI's use of its buffers.
+    engines: Mutex<Vec<Arc<Engine>>>,
+    stopping: AtomicBool,
+    thread: OnceLock<Thread>,
+    idle_poll: Duration,
+}
+
+impl Background {
+    pub fn spawn(rank: Rank, idle_poll: Duration) -> Result<(Arc<Self>, JoinHandle<()>)> {
+        let background = Arc::new(Self {
+            engines: Mutex::default(),
+            stopping: false.into(),
+            thread: OnceLock::new(),
+            idle_poll,
+        });
+        let shared = Arc::clone(&background);
+        let guarded = move || {
+            if let Err(panic) =
+                std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| shared.run()))
+            {
+                abort(rank, &panic_cause(&*panic));
+            }
+        };
+        let handle = thread::Builder::new().name("rankwire-mpi".into()).spawn(guarded);
+        let handle =
+            handle.map_err(|cause| Error::Launch(format!("no progress thread: {cause}")))?;
+        background.thread.get_or_init(|| handle.thread().clone());
+        Ok((background, handle))
+    }
+
+    pub fn add(&self, engine: Arc<Engine>) {
+        self.engines.lock().push(engine);
+    }
+
+    /// Ends the thread's pause.
+    pub fn ring(&self) {
+        if let Some(thread) = self.thread.get() {
+            thread.unpark();
+        }
+    }
+
+    /// Makes the thread close every communicator and then return.
+    pub fn stop(&self) {
+        self.stopping.store(true, Ordering::Release);
+        self.ring();
+    }
+
+    fn run(&self) {
+        let mut engines = Vec::new();
+        loop {
+            let stopping = self.stopping.load(Ordering::Acquire);
+            engines.extend(self.engines.lock().iter().cloned());
+            if stopping && engines.is_empty() {
+                return;
+            }
+            let mut pause = self.idle_poll;
+            for engine in engines.drain(..) {
+                if stopping {
+                    engine.begin_close(Leftovers::Report);
+                }
+                pause = pause.min(engine.attend().unwrap_or_else(|| {
+                    self.engines.lock().retain(|other| !Arc::ptr_eq(other, &engine));
+                    engine.announce_closed();
+                    Duration::ZERO
+                }));
+            }
+            // The launcher may have bound all our threads to one core, so this never just spins.
+            if pause.is_zero() { thread::yield_now() } else { thread::park_timeout(pause) }
+        }
+    }
+}

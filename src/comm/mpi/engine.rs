@@ -1,0 +1,344 @@
+//! Who drives a communicator's transfers, and when.
+//!
+//! Whoever waits, drives. A polled future tests MPI in a short burst. One future at a time then
+//! keeps waking itself, which lets other tasks run between its tests, until MPI has been quiet for
+//! the spin time. From there on, and whenever nobody polls, the background thread drives.
+
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use super::background::Background;
+use super::raw::RawRequest;
+use super::transfers::{BULK_BYTES, Transfers};
+use crate::comm::address::{Envelope, Pattern};
+use crate::comm::{Driver, Leftovers, Outcome, Rank, Request, Ticket};
+use crate::error::Error;
+use crate::memory::{Buffer, BufferMut};
+
+/// Tests in a row within one poll: a microsecond or two, the time of a near peer's answer.
+const BURST: u32 = 48;
+
+/// How long the background thread looks away while tasks are driving.
+const WHILE_DRIVEN: Duration = Duration::from_millis(1);
+
+/// It pauses for this share of the time that MPI has been quiet, so it adds about 3% to any wait.
+const PAUSE_SHARE: u32 = 32;
+
+/// MPI does not say that a transfer is advancing, but a test that takes this long has moved bytes.
+const WORKING_TEST: Duration = Duration::from_micros(4);
+
+pub(super) struct Engine {
+    pub rank: Rank,
+    pub background: Arc<Background>,
+    spin: Duration,
+    state: Mutex<State>,
+    closed: watch::Sender<bool>,
+}
+
+struct State {
+    transfers: Transfers,
+    phase: Phase,
+    /// Splits that have been called and have not returned. The closing barrier must come after them.
+    splits: usize,
+    /// The count of events when the clock was last read, and the time when it last changed.
+    seen: u64,
+    quiet_since: Instant,
+    /// Whether a task has driven since the background thread last looked, and may go on.
+    driven: bool,
+    /// Whether the background thread is inside a long call.
+    copying: bool,
+    /// The future that keeps waking itself.
+    spinner: Option<Ticket>,
+    /// The task that parked last, to spin again when there is a reason.
+    standby: Option<Waker>,
+    /// Whether to wake the background thread once the lock is free.
+    ring: bool,
+}
+
+enum Phase {
+    Open,
+    /// Discarding what arrives, until our own sends have finished.
+    Draining(Leftovers),
+    /// Still discarding, until everyone's have.
+    Barrier(Leftovers, RawRequest),
+    Closed,
+}
+
+impl State {
+    fn quiet_for(&mut self) -> Duration {
+        let now = Instant::now();
+        if std::mem::replace(&mut self.seen, self.transfers.events) != self.transfers.events {
+            self.quiet_since = now;
+        }
+        now - self.quiet_since
+    }
+
+    /// Does nothing once the communicator has closed, as nothing is live or waiting then.
+    #[inline]
+    fn step(&mut self) {
+        self.driven = true;
+        self.transfers.step();
+        self.ring |= !self.transfers.bulk.is_empty();
+    }
+
+    #[inline]
+    fn leave(&mut self, ticket: Ticket) {
+        if self.spinner == Some(ticket) {
+            self.spinner = None;
+            self.rouse();
+        }
+    }
+
+    #[inline]
+    fn rouse(&mut self) {
+        if self.spinner.is_none()
+            && let Some(waker) = self.standby.take()
+        {
+            self.transfers.ledger.mailbox.woken.push(waker);
+        }
+    }
+}
+
+impl Engine {
+    pub fn new(
+        transfers: Transfers,
+        rank: Rank,
+        background: Arc<Background>,
+        spin: Duration,
+    ) -> Self {
+        let state = State {
+            transfers,
+            phase: Phase::Open,
+            splits: 0,
+            seen: 0,
+            quiet_since: Instant::now(),
+            driven: false,
+            copying: false,
+            spinner: None,
+            standby: None,
+            ring: false,
+        };
+        Self { rank, background, spin, state: Mutex::new(state), closed: watch::Sender::new(false) }
+    }
+
+    #[inline]
+    fn with<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
+        let mut state = self.state.lock();
+        let result = change(&mut state);
+        let ring = std::mem::take(&mut state.ring);
+        if ring || !state.transfers.ledger.mailbox.woken.is_empty() {
+            let woken = std::mem::take(&mut state.transfers.ledger.mailbox.woken);
+            drop(state);
+            woken.into_iter().for_each(Waker::wake);
+            if ring {
+                self.background.ring();
+            }
+        }
+        result
+    }
+
+    #[inline]
+    pub fn send(self: &Arc<Self>, envelope: Envelope, data: Buffer) -> Request {
+        let started = self.with(|state| {
+            state.ring |= data.len() > BULK_BYTES;
+            // An answer is likely, and a parked receive would hear of it late.
+            state.rouse();
+            state.transfers.send(envelope, data)
+        });
+        started.map_or_else(|ticket| Request::pending(Arc::clone(self) as _, ticket), Request::done)
+    }
+
+    #[inline]
+    pub fn receive(self: &Arc<Self>, pattern: Pattern, into: Option<BufferMut>) -> Request {
+        self.with(|state| {
+            if let Some(error) = state.transfers.ledger.mailbox.closed() {
+                return Request::failed(error.clone(), into.map(BufferMut::freeze));
+            }
+            state.ring |= into.as_ref().is_some_and(|into| into.len() > BULK_BYTES);
+            Request::pending(Arc::clone(self) as _, state.transfers.receive(pattern, into))
+        })
+    }
+
+    /// Keeps the communicator from closing until [`end_split`](Self::end_split).
+    pub fn begin_split(&self) -> Result<super::raw::RawComm, Error> {
+        let mut state = self.state.lock();
+        let Phase::Open = state.phase else { return Err(Error::ShutDown) };
+        state.splits += 1;
+        Ok(state.transfers.comm)
+    }
+
+    pub fn end_split(&self) {
+        self.state.lock().splits -= 1;
+    }
+
+    pub fn begin_close(&self, leftovers: Leftovers) {
+        self.with(|state| {
+            let Phase::Open = state.phase else { return };
+            state.phase = Phase::Draining(leftovers);
+            state.ring = true;
+            state.transfers.events += 1;
+            state.transfers.withdraw(|_, _, _| true);
+            self.report_unreceived(state, leftovers);
+        });
+    }
+
+    pub fn closed(&self) -> impl Future<Output = ()> + use<> {
+        let mut closed = self.closed.subscribe();
+        // The engine is dropped only after it has closed.
+        async move { drop(closed.wait_for(|closed| *closed).await) }
+    }
+
+    fn report_unreceived(&self, state: &mut State, leftovers: Leftovers) {
+        for (envelope, len, _) in state.transfers.ledger.mailbox.close(&Error::ShutDown) {
+            leftovers.note(self.rank, envelope.peer, envelope.tag, len);
+        }
+    }
+
+    /// The background thread's turn. Gives how long it may pause, or `None` once closed.
+    pub fn attend(&self) -> Option<Duration> {
+        while let Some(bulk) = self.with(|state| {
+            let bulk = state.transfers.bulk.pop_front();
+            state.copying = bulk.is_some();
+            bulk
+        }) {
+            let started = bulk.start();
+            self.with(|state| state.transfers.adopt(started));
+        }
+        self.with(|state| {
+            if !matches!(state.phase, Phase::Open) {
+                self.advance_close(state)?;
+            } else if std::mem::take(&mut state.driven) {
+                return Some(WHILE_DRIVEN);
+            }
+            state.spinner = None;
+            let before = state.transfers.events;
+            state.transfers.step();
+            if state.transfers.is_moving() {
+                // The first test was slow anyway, on caches that cooled during the pause.
+                let start = Instant::now();
+                state.transfers.step();
+                state.transfers.events +=
+                    u64::from(start.elapsed() > WORKING_TEST + state.transfers.idle_test_time());
+            } else if state.transfers.ledger.mailbox.patterns() == 0 {
+                // MPI may still hold bytes of sends that it has reported as complete.
+                state.transfers.peek();
+            }
+            let quiet = state.quiet_for();
+            let advancing =
+                state.transfers.is_moving() && quiet < self.spin.max(PAUSE_SHARE * WORKING_TEST);
+            let more =
+                state.transfers.events != before && state.transfers.ledger.mailbox.woken.is_empty();
+            Some(if advancing || more {
+                Duration::ZERO
+            } else {
+                (quiet / PAUSE_SHARE).max(Duration::from_micros(1))
+            })
+        })
+    }
+
+    /// Gives `None` once closed.
+    fn advance_close(&self, state: &mut State) -> Option<()> {
+        let transfers = &mut state.transfers;
+        match &mut state.phase {
+            Phase::Open => {}
+            Phase::Draining(leftovers) => {
+                transfers.drain(*leftovers);
+                if !transfers.is_busy() && state.splits == 0 {
+                    let barrier = transfers.vital(transfers.comm.ibarrier(), "MPI_Ibarrier");
+                    state.phase = Phase::Barrier(*leftovers, barrier);
+                }
+            }
+            Phase::Barrier(leftovers, barrier) => {
+                let leftovers = *leftovers;
+                let before = transfers.events;
+                transfers.drain(leftovers);
+                if transfers.events == before
+                    && !transfers.is_busy()
+                    && let Some(result) = barrier.test()
+                {
+                    transfers.vital(
+                        result.and_then(|()| transfers.comm.free()),
+                        "closing the communicator",
+                    );
+                    transfers.retire();
+                    state.phase = Phase::Closed;
+                    self.report_unreceived(state, leftovers);
+                    return None;
+                }
+            }
+            Phase::Closed => return None,
+        }
+        Some(())
+    }
+
+    /// Tells those who wait for [`closed`](Self::closed).
+    pub fn announce_closed(&self) {
+        self.closed.send_replace(true);
+    }
+}
+
+impl Driver for Engine {
+    fn poll(&self, ticket: Ticket, cx: &mut Context<'_>) -> Poll<Outcome> {
+        // Wakers that are replaced must be dropped after the lock is released.
+        let (mut previous, mut displaced) = (None, None);
+        self.with(|state| {
+            previous = state.transfers.ledger.waker(ticket).take();
+            let lively = state.transfers.events != state.seen && !self.spin.is_zero();
+            let mut tests = if lively { BURST } else { 1 };
+            loop {
+                if let Some(outcome) = state.transfers.ledger.take(ticket) {
+                    state.leave(ticket);
+                    return Poll::Ready(outcome);
+                }
+                if tests == 0 {
+                    break;
+                }
+                let before = state.transfers.events;
+                state.step();
+                // Once something else has happened, its task should get its turn.
+                tests = if state.transfers.events == before { tests - 1 } else { 0 };
+            }
+            *state.transfers.ledger.waker(ticket) = Some(cx.waker().clone());
+
+            // A first poll takes over the spinning, since the spinner's task may have moved on.
+            let in_charge =
+                previous.is_none() || state.spinner.is_none_or(|spinner| spinner == ticket);
+            let bulky = state.copying || !state.transfers.bulk.is_empty();
+            let quiet = in_charge.then(|| state.quiet_for());
+            if quiet.is_some_and(|quiet| quiet < self.spin) && !bulky {
+                state.spinner = Some(ticket);
+                state.transfers.ledger.mailbox.woken.push(cx.waker().clone());
+                return Poll::Pending;
+            }
+            displaced = state.standby.replace(cx.waker().clone());
+            if let Some(quiet) = quiet {
+                (state.spinner, state.driven) = (None, false);
+                state.ring |= quiet < self.spin + WHILE_DRIVEN;
+            }
+            Poll::Pending
+        })
+    }
+
+    fn take(&self, ticket: Ticket) -> Option<Outcome> {
+        self.with(|state| state.transfers.ledger.take(ticket).inspect(|_| state.leave(ticket)))
+    }
+
+    fn drive(&self) {
+        // A message that has arrived can need two probes to show.
+        self.with(|state| (0..2).for_each(|_| state.step()));
+    }
+
+    fn release(&self, ticket: Ticket) {
+        self.with(|state| {
+            state.leave(ticket);
+            let waker = state.transfers.ledger.release(ticket);
+            // That may also have passed a message to a receive that is posted.
+            state.transfers.withdraw(|ledger, _, ticket| !ledger.is_waiting(ticket));
+            waker
+        });
+    }
+}

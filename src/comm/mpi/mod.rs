@@ -1,0 +1,177 @@
+//! The MPI backend: the only code that calls MPI.
+//!
+//! `raw` and `setup` wrap the C calls, `transfers` keeps one communicator's traffic, `engine`
+//! decides who drives it, and `background` drives when nobody else does.
+
+mod admission;
+mod background;
+mod engine;
+mod environment;
+mod raw;
+mod setup;
+mod staging;
+mod transfers;
+
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+pub use environment::Mpi;
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use self::background::Background;
+use self::engine::Engine;
+use self::raw::{Called, RawComm};
+use self::transfers::Transfers;
+use super::address::{Envelope, Pattern};
+use super::{Communicator, Incoming, Leftovers, Rank, Request, Tag, Topology, check_address};
+use crate::error::{Error, Result};
+use crate::memory::{Buffer, BufferMut, Memory};
+
+/// One rank of an MPI communicator. [`Mpi::world`] makes the first.
+///
+/// Each message is one plain MPI message of bytes, with the given tag and no header.
+pub struct MpiCommunicator {
+    engine: Arc<Engine>,
+    size: usize,
+    topology: Topology,
+    settings: Settings,
+    /// The thread of the latest split. Each waits for the one before, which keeps call order.
+    last_split: Mutex<Option<JoinHandle<()>>>,
+}
+
+/// What a communicator passes on to those that are split from it.
+#[derive(Clone)]
+struct Settings {
+    background: Arc<Background>,
+    memory: Memory,
+    tag_bound: Tag,
+    spin: Duration,
+}
+
+impl MpiCommunicator {
+    /// Takes over `comm`, whose ranks are on `nodes`.
+    fn new(comm: RawComm, nodes: &[u32], settings: Settings) -> Called<Self> {
+        let (rank, size) = comm.rank_and_size()?;
+        let transfers = Transfers::new(comm, rank, settings.memory.clone())?;
+        let engine =
+            Arc::new(Engine::new(transfers, rank, Arc::clone(&settings.background), settings.spin));
+        settings.background.add(Arc::clone(&engine));
+        Ok(Self {
+            engine,
+            size,
+            topology: Topology::new(rank, nodes),
+            settings,
+            last_split: Mutex::default(),
+        })
+    }
+
+    #[inline]
+    fn receive(&self, source: Option<Rank>, tag: Tag, into: Option<BufferMut>) -> Request {
+        match check_address(self, source, tag) {
+            Ok(()) => self.engine.receive(Pattern { source, tag }, into),
+            Err(error) => Request::failed(error, into.map(BufferMut::freeze)),
+        }
+    }
+
+    /// `MPI_Comm_split` blocks, so it gets a thread of its own.
+    fn start_split(&self, color: u32, key: i32) -> Result<oneshot::Receiver<Result<Self>>> {
+        let (reply, made) = oneshot::channel();
+        let mut last_split = self.last_split.lock();
+        let parent = self.engine.begin_split()?;
+        let (engine, settings, node) =
+            (Arc::clone(&self.engine), self.settings.clone(), self.topology.node());
+        let before = last_split.take();
+        let split = move || {
+            drop(before.map(JoinHandle::join));
+            let child = parent
+                .split(color, key)
+                .and_then(|comm| Self::new(comm, &comm.all_gather(node as u32)?, settings));
+            let child = child.map_err(|code| code.during("splitting the communicator"));
+            engine.end_split();
+            // If the caller has gone, this drops the child, which closes it.
+            let _ = reply.send(child);
+        };
+        match std::thread::Builder::new().name("rankwire-split".into()).spawn(split) {
+            Ok(thread) => *last_split = Some(thread),
+            // The other ranks are already inside the split, and cannot be called back.
+            Err(cause) => setup::abort(self.rank(), &format!("no thread for a split: {cause}")),
+        }
+        Ok(made)
+    }
+}
+
+impl Communicator for MpiCommunicator {
+    fn rank(&self) -> Rank {
+        self.engine.rank
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn tag_bound(&self) -> Tag {
+        self.settings.tag_bound
+    }
+
+    fn memory(&self) -> &Memory {
+        &self.settings.memory
+    }
+
+    fn backend(&self) -> String {
+        format!("{} with MPI_THREAD_MULTIPLE", environment::library())
+    }
+
+    fn topology(&self) -> &Topology {
+        &self.topology
+    }
+
+    fn send(&self, to: Rank, tag: Tag, data: Buffer) -> Request {
+        if let Err(error) = check_address(self, Some(to), tag) {
+            return Request::failed(error, Some(data));
+        }
+        tracing::trace!(rank = %self.rank(), peer = %to, %tag, bytes = data.len(), "send");
+        self.engine.send(Envelope { peer: to, tag }, data)
+    }
+
+    fn recv(&self, from: Rank, tag: Tag, into: BufferMut) -> Request {
+        self.receive(Some(from), tag, Some(into))
+    }
+
+    fn recv_any(&self, tag: Tag) -> Incoming {
+        self.receive(None, tag, None)
+    }
+
+    fn recv_from(&self, from: Rank, tag: Tag) -> Incoming {
+        self.receive(Some(from), tag, None)
+    }
+
+    fn split(&self, color: u32, key: i32) -> BoxFuture<'static, Result<Arc<dyn Communicator>>> {
+        let made = self.start_split(color, key);
+        async { Ok(Arc::new(made?.await.unwrap_or(Err(Error::ShutDown))?) as _) }.boxed()
+    }
+
+    fn close(&self, leftovers: Leftovers) -> BoxFuture<'static, ()> {
+        self.engine.begin_close(leftovers);
+        self.engine.closed().boxed()
+    }
+
+    fn abort(&self, cause: &str) {
+        setup::abort(self.rank(), cause)
+    }
+}
+
+impl Drop for MpiCommunicator {
+    fn drop(&mut self) {
+        self.engine.begin_close(Leftovers::Report);
+    }
+}
+
+impl std::fmt::Debug for MpiCommunicator {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "MpiCommunicator(rank {} of {})", self.rank(), self.size)
+    }
+}

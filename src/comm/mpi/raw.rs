@@ -1,0 +1,395 @@
+//! MPI's C calls for point-to-point messages, with errors as values.
+//!
+//! The `mpi` crate's safe requests borrow their buffers and panic when dropped, so transfers use its
+//! `ffi`. Every function here needs MPI to be initialised and not finalized.
+
+use std::ffi::{CStr, c_int};
+use std::mem::MaybeUninit;
+
+use ::mpi::ffi;
+
+use crate::comm::address::Envelope;
+use crate::comm::{Rank, Tag};
+use crate::error::Error;
+
+/// An MPI error code that is not success.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Code(c_int);
+
+pub(super) type Called<T> = Result<T, Code>;
+
+#[inline]
+pub(super) fn check(code: c_int) -> Called<()> {
+    if code == ffi::MPI_SUCCESS as c_int { Ok(()) } else { Err(Code(code)) }
+}
+
+/// Runs a call that has one output argument.
+///
+/// # Safety
+///
+/// `call` must fill its argument if it succeeds.
+#[inline]
+pub(super) unsafe fn output<T>(call: impl FnOnce(*mut T) -> c_int) -> Called<T> {
+    let mut value = MaybeUninit::uninit();
+    check(call(value.as_mut_ptr()))?;
+    // SAFETY: the caller's promise.
+    Ok(unsafe { value.assume_init() })
+}
+
+impl Code {
+    /// The error, with MPI's own text.
+    #[cold]
+    pub fn during(self, operation: impl std::fmt::Display) -> Error {
+        let mut text = [0_u8; ffi::MPI_MAX_ERROR_STRING as usize + 1];
+        // SAFETY: the buffer has the length that MPI asks for.
+        unsafe { ffi::MPI_Error_string(self.0, text.as_mut_ptr().cast(), &mut 0) };
+        let cause = CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy();
+        Error::Transport { operation: operation.to_string(), cause: cause.into_owned() }
+    }
+
+    pub fn is(self, class: u32) -> bool {
+        // SAFETY: MPI writes the class.
+        let found = unsafe { output(|found| ffi::MPI_Error_class(self.0, found)) };
+        found.is_ok_and(|found| found == class as c_int)
+    }
+}
+
+/// An MPI handle, which is a pointer in some libraries.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(super) struct Handle<T>(pub T);
+
+macro_rules! share_between_threads {
+    ($($handle:ty),*) => {$(
+        // SAFETY: under `MPI_THREAD_MULTIPLE`, which start-up verifies, any thread may use a handle.
+        unsafe impl Send for Handle<$handle> {}
+        // SAFETY: as above.
+        unsafe impl Sync for Handle<$handle> {}
+    )*};
+}
+share_between_threads!(ffi::MPI_Comm, ffi::MPI_Request, ffi::MPI_Message, ffi::MPI_Datatype);
+
+pub(super) type RawComm = Handle<ffi::MPI_Comm>;
+pub(super) type RawRequest = Handle<ffi::MPI_Request>;
+
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(super) struct Status(ffi::MPI_Status);
+
+impl Status {
+    #[inline]
+    pub fn empty() -> Self {
+        // SAFETY: a status is a struct of integers.
+        Self(unsafe { std::mem::zeroed() })
+    }
+
+    #[inline]
+    pub fn envelope(&self) -> Envelope {
+        Envelope { peer: Rank(self.0.MPI_SOURCE as u32), tag: Tag(self.0.MPI_TAG as u32) }
+    }
+
+    /// The message's length in bytes. Unlike `MPI_Get_count`, this works past 2 GiB.
+    #[inline]
+    pub fn len(&self) -> usize {
+        let mut len = 0;
+        // SAFETY: the status is initialised and the datatype is predefined.
+        unsafe {
+            if ffi::MPI_Get_count(&self.0, ffi::RSMPI_UINT8_T, &mut len) == 0 && len >= 0 {
+                return len as usize;
+            }
+            let mut len = 0;
+            ffi::MPI_Get_elements_x(&self.0, ffi::RSMPI_UINT8_T, &mut len);
+            len as usize
+        }
+    }
+
+    #[inline]
+    pub fn was_cancelled(&self) -> bool {
+        // SAFETY: the status is initialised, and MPI writes the flag.
+        unsafe { output(|flag| ffi::MPI_Test_cancelled(&self.0, flag)) }.is_ok_and(|flag| flag != 0)
+    }
+}
+
+/// A committed datatype made of blocks of bytes.
+pub(super) struct Datatype(Handle<ffi::MPI_Datatype>);
+
+impl Datatype {
+    /// One block for each offset and length.
+    pub fn new(blocks: impl Iterator<Item = (usize, c_int)>) -> Called<Self> {
+        let (offsets, lens): (Vec<_>, Vec<_>) =
+            blocks.map(|(offset, len)| (offset as ffi::MPI_Aint, len)).unzip();
+        let count = lens.len() as c_int;
+        // SAFETY: both arrays have `count` entries, and MPI writes the new handle.
+        unsafe {
+            let mut datatype = output(|new| {
+                ffi::MPI_Type_create_hindexed(
+                    count,
+                    lens.as_ptr(),
+                    offsets.as_ptr(),
+                    ffi::RSMPI_UINT8_T,
+                    new,
+                )
+            })?;
+            check(ffi::MPI_Type_commit(&mut datatype))?;
+            Ok(Self(Handle(datatype)))
+        }
+    }
+
+    /// Transfers that use the type are not affected.
+    pub fn free(&mut self) {
+        // SAFETY: the handle is ours. MPI replaces it with the null type, which it refuses.
+        unsafe { ffi::MPI_Type_free(&mut self.0.0) };
+    }
+}
+
+/// Calls `transfer` with a count and a datatype that describe `len` bytes. Counts are C ints, so a
+/// message of 2 GiB or more is one element of a type made for it.
+#[inline]
+fn as_bytes(len: usize, transfer: impl FnOnce(c_int, ffi::MPI_Datatype) -> c_int) -> c_int {
+    const BLOCK: usize = 1 << 30;
+    if let Ok(count) = c_int::try_from(len) {
+        // SAFETY: a constant of the MPI library.
+        return transfer(count, unsafe { ffi::RSMPI_UINT8_T });
+    }
+    let blocks = (0..len).step_by(BLOCK).map(|offset| (offset, BLOCK.min(len - offset) as c_int));
+    match Datatype::new(blocks) {
+        Ok(mut datatype) => {
+            let code = transfer(1, datatype.0.0);
+            datatype.free();
+            code
+        }
+        Err(Code(code)) => code,
+    }
+}
+
+/// A message that a probe has matched, and that must now be received.
+pub(super) struct Matched(Handle<ffi::MPI_Message>);
+
+impl Matched {
+    /// Receives the message, which is `into.len()` bytes long. It waits for the sender unless the
+    /// message was sent eagerly.
+    #[inline]
+    pub fn receive(mut self, into: &mut [u8]) -> Called<()> {
+        let start = into.as_mut_ptr().cast();
+        // SAFETY: the message is matched once and fits the buffer, which is borrowed throughout.
+        check(as_bytes(into.len(), |count, datatype| unsafe {
+            ffi::MPI_Mrecv(start, count, datatype, &mut self.0.0, ffi::RSMPI_STATUS_IGNORE)
+        }))
+    }
+
+    /// # Safety
+    ///
+    /// The message is `into.len()` bytes long, and `into` is left alone until the request completes.
+    #[inline]
+    pub unsafe fn start(mut self, into: &mut [u8]) -> Called<RawRequest> {
+        let (start, len) = (into.as_mut_ptr().cast(), into.len());
+        // SAFETY: the caller's promise. MPI writes the request.
+        unsafe {
+            output(|request| {
+                as_bytes(len, |count, datatype| {
+                    ffi::MPI_Imrecv(start, count, datatype, &mut self.0.0, request)
+                })
+            })
+            .map(Handle)
+        }
+    }
+
+    /// Receives as much as one element of `datatype` holds.
+    ///
+    /// # Safety
+    ///
+    /// As for [`RawComm::irecv`].
+    pub unsafe fn start_truncated(
+        mut self,
+        into: &mut [u8],
+        datatype: &Datatype,
+    ) -> Called<RawRequest> {
+        // SAFETY: the caller's promise. MPI writes the request.
+        unsafe {
+            output(|request| {
+                ffi::MPI_Imrecv(into.as_mut_ptr().cast(), 1, datatype.0.0, &mut self.0.0, request)
+            })
+            .map(Handle)
+        }
+    }
+}
+
+impl RawComm {
+    /// # Safety
+    ///
+    /// `data` stays alive and unchanged until the request completes.
+    #[inline]
+    pub unsafe fn isend(self, Envelope { peer, tag }: Envelope, data: &[u8]) -> Called<RawRequest> {
+        let (peer, tag) = (peer.0 as c_int, tag.0 as c_int);
+        // SAFETY: the caller's promise. MPI writes the request.
+        unsafe {
+            output(|request| {
+                as_bytes(data.len(), |count, datatype| {
+                    ffi::MPI_Isend(
+                        data.as_ptr().cast(),
+                        count,
+                        datatype,
+                        peer,
+                        tag,
+                        self.0,
+                        request,
+                    )
+                })
+            })
+            .map(Handle)
+        }
+    }
+
+    /// Posts a receive of one element of `datatype`.
+    ///
+    /// # Safety
+    ///
+    /// The type is not contiguous and lies within `into`, which is left alone until the request
+    /// completes.
+    #[inline]
+    pub unsafe fn irecv(
+        self,
+        Envelope { peer, tag }: Envelope,
+        into: &mut [u8],
+        datatype: &Datatype,
+    ) -> Called<RawRequest> {
+        let (start, peer, tag) = (into.as_mut_ptr().cast(), peer.0 as c_int, tag.0 as c_int);
+        // SAFETY: the caller's promise. MPI writes the request.
+        unsafe {
+            output(|request| ffi::MPI_Irecv(start, 1, datatype.0.0, peer, tag, self.0, request))
+                .map(Handle)
+        }
+    }
+
+    /// Matches the oldest message with this source and tag. `None` stands for any.
+    #[inline]
+    pub fn improbe(
+        self,
+        source: Option<Rank>,
+        tag: Option<Tag>,
+    ) -> Called<Option<(Matched, Status)>> {
+        let (mut found, mut status) = (0, Status::empty());
+        // SAFETY: all three outputs are valid for writes.
+        unsafe {
+            let source = source.map_or(ffi::RSMPI_ANY_SOURCE, |source| source.0 as c_int);
+            let tag = tag.map_or(ffi::RSMPI_ANY_TAG, |tag| tag.0 as c_int);
+            let mut message = ffi::RSMPI_MESSAGE_NULL;
+            check(ffi::MPI_Improbe(source, tag, self.0, &mut found, &mut message, &mut status.0))?;
+            Ok((found != 0).then_some((Matched(Handle(message)), status)))
+        }
+    }
+
+    /// Looks at the oldest message of all, and leaves it unmatched.
+    pub fn peek(self) -> Called<Option<Status>> {
+        let (mut found, mut status) = (0, Status::empty());
+        // SAFETY: both outputs are valid for writes.
+        check(unsafe {
+            ffi::MPI_Iprobe(
+                ffi::RSMPI_ANY_SOURCE,
+                ffi::RSMPI_ANY_TAG,
+                self.0,
+                &mut found,
+                &mut status.0,
+            )
+        })?;
+        Ok((found != 0).then_some(status))
+    }
+
+    pub fn ibarrier(self) -> Called<RawRequest> {
+        // SAFETY: MPI writes the request.
+        unsafe { output(|request| ffi::MPI_Ibarrier(self.0, request)).map(Handle) }
+    }
+}
+
+impl RawRequest {
+    /// `None` while the request is active. After anything else it must not be used again.
+    #[inline]
+    pub fn test(&mut self) -> Option<Called<()>> {
+        // SAFETY: the request is active, and MPI writes the flag.
+        match unsafe { output(|done| ffi::MPI_Test(&mut self.0, done, ffi::RSMPI_STATUS_IGNORE)) } {
+            Ok(0) => None,
+            done => Some(done.map(drop)),
+        }
+    }
+}
+
+/// Active requests, each with a `T` that owns its buffer.
+pub(super) struct RequestSet<T> {
+    requests: Vec<RawRequest>,
+    owners: Vec<T>,
+    indices: Vec<c_int>,
+    statuses: Vec<Status>,
+}
+
+impl<T> RequestSet<T> {
+    pub fn new() -> Self {
+        Self { requests: Vec::new(), owners: Vec::new(), indices: Vec::new(), statuses: Vec::new() }
+    }
+
+    pub fn len(&self) -> usize {
+        self.requests.len()
+    }
+
+    #[inline]
+    pub fn push(&mut self, request: RawRequest, owner: T) {
+        self.requests.push(request);
+        self.owners.push(owner);
+        if self.indices.len() < self.requests.len() {
+            self.indices.push(0);
+            self.statuses.push(Status::empty());
+        }
+    }
+
+    /// Asks MPI to cancel a receive. It still completes, cancelled or not.
+    pub fn cancel(&mut self, which: impl Fn(&T) -> bool) -> Called<()> {
+        let Some(index) = self.owners.iter().rposition(which) else { return Ok(()) };
+        // SAFETY: the request is active.
+        check(unsafe { ffi::MPI_Cancel(&mut self.requests[index].0) })
+    }
+
+    /// Moves what has completed to `done`.
+    #[inline]
+    pub fn test_some(&mut self, done: &mut Vec<(T, Status, Called<()>)>) -> Called<()> {
+        let mut count = 0;
+        // SAFETY: the requests are active, both output arrays are at least as long, and the wrapper
+        // types are transparent.
+        let called = check(unsafe {
+            ffi::MPI_Testsome(
+                self.requests.len() as c_int,
+                self.requests.as_mut_ptr().cast(),
+                &mut count,
+                self.indices.as_mut_ptr(),
+                self.statuses.as_mut_ptr().cast(),
+            )
+        });
+        // The statuses' error fields are set only in this case.
+        let some_failed = called.is_err_and(|code| code.is(ffi::MPI_ERR_IN_STATUS));
+        if !some_failed {
+            called?;
+        }
+        // `MPI_UNDEFINED`, for no active request, is negative. MPI does not promise any order of
+        // indices, and removing by swap needs the highest first.
+        let count = count.max(0) as usize;
+        if !self.indices[..count].is_sorted() {
+            let mut pairs: Vec<_> =
+                self.indices[..count].iter().copied().zip(self.statuses.iter().copied()).collect();
+            pairs.sort_by_key(|pair| pair.0);
+            for (place, pair) in pairs.into_iter().enumerate() {
+                (self.indices[place], self.statuses[place]) = pair;
+            }
+        }
+        for (&index, &status) in self.indices[..count].iter().zip(&self.statuses).rev() {
+            self.requests.swap_remove(index as usize);
+            let result = if some_failed { check(status.0.MPI_ERROR) } else { Ok(()) };
+            done.push((self.owners.swap_remove(index as usize), status, result));
+        }
+        Ok(())
+    }
+}
+
+impl<T> Drop for RequestSet<T> {
+    /// MPI may still use the buffers of active requests, so those are leaked.
+    fn drop(&mut self) {
+        self.owners.drain(..).for_each(std::mem::forget);
+    }
+}

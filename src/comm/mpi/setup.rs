@@ -1,0 +1,127 @@
+//! MPI's C calls that make, inspect and end communicators. Those marked collective block.
+
+use std::ffi::{c_int, c_void};
+
+use ::mpi::ffi;
+
+use super::raw::{Called, Handle, RawComm, check, output};
+use crate::comm::{Rank, Tag};
+use crate::error::{Error, Result};
+
+/// The smallest `MPI_TAG_UB` that the standard allows.
+const LEAST_TAG_BOUND: c_int = 32_767;
+
+/// `MPI_TAG_UB`, checked.
+pub(super) fn tag_bound() -> Result<Tag> {
+    let (mut value, mut found) = (std::ptr::null::<c_int>(), 0);
+    let out = (&raw mut value).cast::<c_void>();
+    // SAFETY: this attribute's value is a pointer to an int that lives as long as MPI.
+    let bound = unsafe {
+        check(ffi::MPI_Comm_get_attr(
+            ffi::RSMPI_COMM_WORLD,
+            ffi::MPI_TAG_UB as c_int,
+            out,
+            &mut found,
+        ))
+        .map_err(|code| code.during("reading MPI_TAG_UB"))?;
+        value.as_ref().filter(|_| found != 0).copied()
+    };
+    match bound {
+        Some(bound) if bound >= LEAST_TAG_BOUND => Ok(Tag(bound as u32)),
+        _ => Err(Error::Launch(format!(
+            "MPI_TAG_UB is {bound:?}, below the standard's minimum of {LEAST_TAG_BOUND}"
+        ))),
+    }
+}
+
+impl RawComm {
+    pub fn world() -> Self {
+        // SAFETY: a constant of the MPI library.
+        Handle(unsafe { ffi::RSMPI_COMM_WORLD })
+    }
+
+    pub fn rank_and_size(self) -> Called<(Rank, usize)> {
+        // SAFETY: MPI writes each output.
+        unsafe {
+            let rank = output(|rank| ffi::MPI_Comm_rank(self.0, rank))?;
+            Ok((Rank(rank as u32), output(|size| ffi::MPI_Comm_size(self.0, size))? as usize))
+        }
+    }
+
+    pub fn make_errors_return(self) -> Called<()> {
+        // SAFETY: the handler is predefined.
+        check(unsafe { ffi::MPI_Comm_set_errhandler(self.0, ffi::RSMPI_ERRORS_RETURN) })
+    }
+
+    pub fn errors_return(self) -> Called<bool> {
+        // SAFETY: MPI writes a new reference to the handler, which is freed once.
+        unsafe {
+            let mut handler = output(|handler| ffi::MPI_Comm_get_errhandler(self.0, handler))?;
+            let returns = handler == ffi::RSMPI_ERRORS_RETURN;
+            check(ffi::MPI_Errhandler_free(&mut handler)).map(|()| returns)
+        }
+    }
+
+    /// Collective.
+    pub fn duplicate(self) -> Called<Self> {
+        // SAFETY: MPI writes the new handle.
+        unsafe { output(|new| ffi::MPI_Comm_dup(self.0, new)).map(Handle) }
+    }
+
+    /// Collective. MPI's colours are not negative, so ours are replaced by the lowest rank that
+    /// gives each.
+    pub fn split(self, color: u32, key: i32) -> Called<Self> {
+        let lowest = self.all_gather(color)?.iter().position(|&other| other == color);
+        // SAFETY: MPI writes the new handle.
+        unsafe {
+            output(|new| ffi::MPI_Comm_split(self.0, lowest.unwrap_or(0) as c_int, key, new))
+                .map(Handle)
+        }
+    }
+
+    /// Collective. The lowest rank that shares memory with this one. Host names would not do:
+    /// containers share them.
+    pub fn node_leader(self) -> Called<u32> {
+        // SAFETY: MPI writes the new handle.
+        let node = Handle(unsafe {
+            output(|new| {
+                ffi::MPI_Comm_split_type(
+                    self.0,
+                    ffi::RSMPI_COMM_TYPE_SHARED,
+                    0,
+                    ffi::RSMPI_INFO_NULL,
+                    new,
+                )
+            })?
+        });
+        let leader = node.all_gather(self.rank_and_size()?.0.0)?[0];
+        node.free().map(|()| leader)
+    }
+
+    /// Collective.
+    pub fn all_gather(self, value: u32) -> Called<Vec<u32>> {
+        let mut all = vec![0_u32; self.rank_and_size()?.1];
+        let (from, into) = ((&raw const value).cast(), all.as_mut_ptr().cast());
+        // SAFETY: `all` has room for one value from each rank.
+        check(unsafe {
+            ffi::MPI_Allgather(from, 1, ffi::RSMPI_UINT32_T, into, 1, ffi::RSMPI_UINT32_T, self.0)
+        })?;
+        Ok(all)
+    }
+
+    /// No copy of the handle may be used afterwards.
+    pub fn free(mut self) -> Called<()> {
+        // SAFETY: the handle is one that we made.
+        check(unsafe { ffi::MPI_Comm_free(&mut self.0) })
+    }
+}
+
+/// Prints the cause, which nobody else could, and kills every process of the job.
+pub(super) fn abort(rank: Rank, cause: &str) -> ! {
+    eprintln!("error on rank {rank}: {cause}");
+    if !::mpi::environment::is_finalized() {
+        // SAFETY: MPI is initialised and not finalized.
+        unsafe { ffi::MPI_Abort(ffi::RSMPI_COMM_WORLD, 1) };
+    }
+    std::process::exit(1)
+}

@@ -1,0 +1,200 @@
+//! The future of one transfer, and the interface through which a backend completes it.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use super::{Rank, Tag};
+use crate::error::Error;
+use crate::memory::Buffer;
+
+/// How a transfer ended.
+pub type Outcome = Result<Completion, TransferError>;
+
+/// A transfer that succeeded.
+#[derive(Debug)]
+pub struct Completion {
+    /// The destination of a send, or the source of a receive.
+    pub peer: Rank,
+    /// The message's tag.
+    pub tag: Tag,
+    /// The message's length in bytes.
+    pub len: usize,
+    /// The whole buffer, with the message at its front. [`Buffer::try_into_mut`] makes that of a
+    /// `recv` ready for the next one.
+    pub buffer: Buffer,
+}
+
+impl Completion {
+    /// The message.
+    pub fn data(&self) -> &[u8] {
+        &self.buffer[..self.len]
+    }
+}
+
+/// A transfer that failed. `?` turns it into an [`Error`].
+#[derive(Debug, thiserror::Error)]
+#[error("{}", .0.0)]
+pub struct TransferError(Box<(Error, Option<Buffer>)>);
+
+impl TransferError {
+    /// A failure that hands back `buffer`.
+    pub fn new(error: Error, buffer: Option<Buffer>) -> Self {
+        Self(Box::new((error, buffer)))
+    }
+
+    /// What went wrong.
+    pub fn error(&self) -> &Error {
+        &self.0.0
+    }
+
+    /// The buffer that the transfer was given, if it was given one.
+    pub fn into_buffer(self) -> Option<Buffer> {
+        self.0.1
+    }
+}
+
+impl From<TransferError> for Error {
+    fn from(failure: TransferError) -> Self {
+        failure.0.0
+    }
+}
+
+/// A backend's own number for a transfer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Ticket(pub usize);
+
+/// The backend's side of a pending [`Request`]. Only those who write a backend need it.
+///
+/// A ticket is spent once it has given its outcome or been released, and is never used again.
+pub trait Driver: Send + Sync + 'static {
+    /// Makes progress and gives the outcome, or arranges for the task to be woken.
+    fn poll(&self, ticket: Ticket, cx: &mut Context<'_>) -> Poll<Outcome>;
+
+    /// Gives the outcome if it is there, and does nothing else.
+    fn take(&self, ticket: Ticket) -> Option<Outcome>;
+
+    /// Makes what progress it can without waiting.
+    fn drive(&self) {}
+
+    /// The request was dropped. A send must still be delivered, and a receive's message must go to
+    /// the next receive that matches.
+    fn release(&self, ticket: Ticket);
+}
+
+/// A transfer under way: a future of its [`Outcome`].
+///
+/// Dropping it is safe and loses nothing. A receive that is forgotten instead consumes a message.
+#[must_use = "a dropped receive is cancelled, and a dropped send reports its error only to the log"]
+pub struct Request(State);
+
+/// A receive that brings its own buffer from the pool.
+pub type Incoming = Request;
+
+enum State {
+    Done(Outcome),
+    Pending(Arc<dyn Driver>, Ticket),
+    Spent,
+}
+
+impl Request {
+    /// A request that has already ended.
+    #[inline]
+    pub fn done(outcome: Outcome) -> Self {
+        Self(State::Done(outcome))
+    }
+
+    /// A request that has already failed, and hands back `buffer`.
+    pub fn failed(error: Error, buffer: Option<Buffer>) -> Self {
+        Self::done(Err(TransferError::new(error, buffer)))
+    }
+
+    /// A request that `driver` will complete.
+    #[inline]
+    pub fn pending(driver: Arc<dyn Driver>, ticket: Ticket) -> Self {
+        Self(State::Pending(driver, ticket))
+    }
+
+    pub(super) fn driver(&self) -> Option<&Arc<dyn Driver>> {
+        match &self.0 {
+            State::Pending(driver, _) => Some(driver),
+            _ => None,
+        }
+    }
+
+    /// The outcome if it is there, which spends the request. It neither drives nor waits.
+    pub(crate) fn take(&mut self) -> Option<Outcome> {
+        self.resolve(|driver, ticket| driver.take(ticket))
+    }
+
+    /// The same, after making what progress needs no waiting.
+    pub(crate) fn test(&mut self) -> Option<Outcome> {
+        self.resolve(|driver, ticket| {
+            driver.drive();
+            driver.take(ticket)
+        })
+    }
+
+    #[inline]
+    fn resolve(
+        &mut self,
+        ask: impl FnOnce(&dyn Driver, Ticket) -> Option<Outcome>,
+    ) -> Option<Outcome> {
+        if let State::Pending(driver, ticket) = &self.0 {
+            let outcome = ask(&**driver, *ticket)?;
+            self.0 = State::Spent;
+            return Some(outcome);
+        }
+        Some(match std::mem::replace(&mut self.0, State::Spent) {
+            State::Done(outcome) => outcome,
+            _ => Err(TransferError::new(
+                Error::Invalid("the request has already given its outcome".into()),
+                None,
+            )),
+        })
+    }
+}
+
+impl Future for Request {
+    type Output = Outcome;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Outcome> {
+        // On tokio, a task whose transfers always finish at once must still yield now and then.
+        let budget = ready!(tokio::task::coop::poll_proceed(cx));
+        let outcome = self.resolve(|driver, ticket| match driver.poll(ticket, cx) {
+            Poll::Ready(outcome) => Some(outcome),
+            Poll::Pending => None,
+        });
+        outcome.map_or(Poll::Pending, |outcome| {
+            budget.made_progress();
+            Poll::Ready(outcome)
+        })
+    }
+}
+
+impl Drop for Request {
+    #[inline]
+    fn drop(&mut self) {
+        match &self.0 {
+            State::Pending(driver, ticket) => driver.release(*ticket),
+            State::Done(Err(error)) => log_unheard(error),
+            _ => {}
+        }
+    }
+}
+
+pub(super) fn log_unheard(error: &TransferError) {
+    tracing::warn!(%error, "a dropped transfer failed");
+}
+
+impl fmt::Debug for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            State::Done(outcome) => write!(f, "Request({outcome:?})"),
+            State::Pending(_, ticket) => write!(f, "Request({ticket:?})"),
+            State::Spent => f.write_str("Request(spent)"),
+        }
+    }
+}

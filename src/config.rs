@@ -1,0 +1,164 @@
+//! Settings: one struct, filled from defaults, then a file, then `RANKWIRE_*` variables.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+pub use bytesize::ByteSize;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+
+/// The most ranks that one process will host.
+pub const MAX_LOCAL_RANKS: usize = 4096;
+const MAX_THREADS: usize = 4096;
+const MAX_IDLE_POLL: Duration = Duration::from_secs(1);
+
+/// Every setting of the library and the command. `config/rankwire.toml` shows the defaults.
+///
+/// Ranks need not agree on any of them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Config {
+    /// How many ranks run in this process when there is no launcher.
+    pub ranks: usize,
+    /// Worker threads per process. 0 means one for each core that the process may use.
+    pub threads: usize,
+    /// How long a waiting task keeps testing MPI after the last activity before it parks.
+    #[serde(with = "humantime_serde")]
+    pub spin: Duration,
+    /// The longest pause between two tests of MPI on a quiet rank.
+    #[serde(with = "humantime_serde")]
+    pub idle_poll: Duration,
+    /// Bytes that all channels of a rank may hold for peers that have not taken them yet.
+    pub send_credit: ByteSize,
+    /// Bytes that all channels of a rank may hold for readers that have not read them yet.
+    pub receive_credit: ByteSize,
+    /// How long unused pool memory is kept before it goes back to the system.
+    #[serde(with = "humantime_serde")]
+    pub pool_idle: Duration,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            ranks: 1,
+            threads: 0,
+            spin: Duration::from_micros(200),
+            idle_poll: Duration::from_millis(3),
+            send_credit: ByteSize::mib(64),
+            receive_credit: ByteSize::mib(64),
+            pool_idle: Duration::from_secs(10),
+        }
+    }
+}
+
+impl Config {
+    /// Reads `file`, or else the file that `RANKWIRE_CONFIG` names, if any. A variable such as
+    /// `RANKWIRE_SEND_CREDIT` overrides the file.
+    ///
+    /// # Errors
+    ///
+    /// An unreadable file, an unknown key or variable, or a value out of range.
+    pub fn load(file: Option<&Path>) -> Result<Self> {
+        let variables = std::env::vars_os().filter_map(|(name, value)| {
+            Some((name.into_string().ok()?, value.to_string_lossy().into_owned()))
+        });
+        Self::from_sources(file, variables.collect())
+    }
+
+    fn from_sources(file: Option<&Path>, mut variables: BTreeMap<String, String>) -> Result<Self> {
+        variables.retain(|_, value| !value.is_empty());
+        let named = variables.remove("RANKWIRE_CONFIG").map(PathBuf::from);
+        let mut table = toml::Table::new();
+        if let Some(path) = file.or(named.as_deref()) {
+            let text = std::fs::read_to_string(path).map_err(bad(path.display()))?;
+            // Parsed into the struct first, because those errors point at the line.
+            toml::from_str::<Self>(&text).map_err(bad(path.display()))?;
+            table = text.parse().map_err(bad(path.display()))?;
+        }
+        for (name, text) in &variables {
+            let Some(key) = name.strip_prefix("RANKWIRE_") else { continue };
+            let value = text.parse().unwrap_or_else(|_| toml::Value::from(text.as_str()));
+            table.insert(key.to_lowercase(), value);
+            table.clone().try_into::<Self>().map_err(bad(name))?;
+        }
+        let config: Self = table.try_into().map_err(bad("settings"))?;
+        config.check()?;
+        Ok(config)
+    }
+
+    /// Checks that every value is in range.
+    ///
+    /// # Errors
+    ///
+    /// Names the first setting that is not, with its range.
+    pub fn check(&self) -> Result<()> {
+        let problem = if !(1..=MAX_LOCAL_RANKS).contains(&self.ranks) {
+            format!("ranks is {}, and must be from 1 to {MAX_LOCAL_RANKS}", self.ranks)
+        } else if self.threads > MAX_THREADS {
+            format!("threads is {}, and must be at most {MAX_THREADS}", self.threads)
+        } else if self.idle_poll > MAX_IDLE_POLL {
+            format!("idle_poll is {:?}, and must be at most {MAX_IDLE_POLL:?}", self.idle_poll)
+        } else {
+            return Ok(());
+        };
+        Err(Error::Config(problem))
+    }
+}
+
+fn bad<E: Display>(origin: impl Display) -> impl FnOnce(E) -> Error {
+    move |cause| Error::Config(format!("{origin}: {}", cause.to_string().trim_end()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn load(text: &str, variables: &[(&str, &str)]) -> Result<Config> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, text).unwrap();
+        let variables = variables.iter().map(|(k, v)| (k.to_string(), v.to_string()));
+        Config::from_sources(Some(file.path()), variables.collect())
+    }
+
+    #[test]
+    fn the_shipped_file_shows_every_default() {
+        let text = include_str!("../config/rankwire.toml");
+        assert_eq!(load(text, &[]).unwrap(), Config::default());
+        let shown: toml::Table = text.parse().unwrap();
+        let all = toml::Table::try_from(Config::default()).unwrap();
+        assert!(shown.keys().eq(all.keys()));
+    }
+
+    #[test]
+    fn variables_override_the_file_and_leave_the_rest_exact() {
+        let file = "\u{feff}ranks = 3\r\nspin = '1ms'\r\nreceive_credit = 1234567\r\n";
+        let variables = [("RANKWIRE_RANKS", "5"), ("RANKWIRE_SEND_CREDIT", "2GB"), ("HOME", "/")];
+        let expected = Config {
+            ranks: 5,
+            spin: Duration::from_millis(1),
+            send_credit: ByteSize(2_000_000_000),
+            receive_credit: ByteSize(1_234_567),
+            ..Config::default()
+        };
+        assert_eq!(load(file, &variables).unwrap(), expected);
+    }
+
+    #[test]
+    fn errors_name_the_key() {
+        for (file, variables, name) in [
+            ("rnaks = 3", &[][..], "rnaks"),
+            ("", &[("RANKWIRE_SPINN", "1ms")], "RANKWIRE_SPINN"),
+            ("send_credit = 'lots'", &[], "send_credit"),
+            ("ranks = 0", &[], "ranks"),
+            ("ranks = 2.5", &[], "ranks"),
+            ("threads = -1", &[], "threads"),
+        ] {
+            let message = load(file, variables).unwrap_err().to_string();
+            assert!(message.contains(name), "{message}");
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! The one error type of the library.
+
+use std::path::PathBuf;
+
+/// A `Result` whose error defaults to [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What failed, with the peer, file or column concerned.
+///
+/// It is `Clone` because one failure is handed to every task that waits on the operation.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each variant's message explains its fields")]
+pub enum Error {
+    /// A peer that the communicator does not have.
+    #[error("rank {rank} is out of range: the communicator has {size} ranks")]
+    RankOutOfRange { rank: u32, size: usize },
+
+    /// A tag above [`Communicator::tag_bound`](crate::Communicator::tag_bound).
+    #[error("tag {tag} is above the tag bound of {bound}")]
+    TagOutOfRange { tag: u32, bound: u32 },
+
+    /// A message did not fit the receive that matched it. The message is discarded.
+    #[error(
+        "the message from rank {peer} with tag {tag} is longer than the receive buffer of \
+         {capacity} bytes; recv_from takes a message of any length"
+    )]
+    TooLong { peer: u32, tag: u32, capacity: usize },
+
+    /// The transport failed. For MPI, `cause` is MPI's own text.
+    #[error("{operation} failed: {cause}")]
+    Transport { operation: String, cause: String },
+
+    /// A memory resource could not supply a block.
+    #[error("cannot allocate {bytes} bytes: {cause}")]
+    OutOfMemory { bytes: usize, cause: String },
+
+    /// The communicator has been closed.
+    #[error("the communicator has shut down")]
+    ShutDown,
+
+    /// Some rank ended the whole job.
+    #[error("rank {rank} aborted the job: {cause}")]
+    JobAborted { rank: u32, cause: String },
+
+    /// Some rank failed in, or dropped, a named operation.
+    #[error("`{name}` failed on rank {rank}: {cause}")]
+    Aborted { name: String, rank: u32, cause: String },
+
+    /// A message was sent to a rank that no longer reads the channel.
+    #[error("rank {peer} has stopped receiving on `{name}`")]
+    ReceiverGone { name: String, peer: u32 },
+
+    /// A name was opened again before this rank finished sending under it.
+    #[error("`{name}` is already running on this rank: finish it first, or use another name")]
+    NameInUse { name: String },
+
+    /// Data was offered to an operation after its `finish`.
+    #[error("`{name}` has been finished on this rank and takes no more data")]
+    Finished { name: String },
+
+    /// An argument is wrong, or past a stated limit.
+    #[error("{0}")]
+    Invalid(String),
+
+    /// The configuration is wrong.
+    #[error("bad configuration: {0}")]
+    Config(String),
+
+    /// The job could not be started.
+    #[error("cannot start: {0}")]
+    Launch(String),
+
+    /// Bytes from a peer do not follow the protocol.
+    #[error("malformed {0}")]
+    Malformed(String),
+
+    /// An Arrow kernel failed.
+    #[error("{0}")]
+    Arrow(String),
+
+    /// A file or folder could not be used.
+    #[error("{}: {cause}", path.display())]
+    File { path: PathBuf, cause: String },
+}
+
+#[cfg(feature = "arrow")]
+impl From<arrow_schema::ArrowError> for Error {
+    fn from(error: arrow_schema::ArrowError) -> Self {
+        Self::Arrow(error.to_string())
+    }
+}
+
+/// The message of a caught panic.
+pub(crate) fn panic_cause(panic: &(dyn std::any::Any + Send)) -> String {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    let text = text.or_else(|| panic.downcast_ref::<&str>().copied());
+    format!("panicked: {}", text.unwrap_or("(no message)"))
+}

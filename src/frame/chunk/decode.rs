@@ -1,0 +1,109 @@
+//! From a chunk to a record batch that points into it. Damaged bytes give an error.
+
+use std::sync::Arc;
+
+use arrow_array::types::{BinaryType, ByteArrayType, LargeBinaryType, LargeUtf8Type, Utf8Type};
+use arrow_array::{
+    ArrayRef, ArrowPrimitiveType, GenericByteArray, PrimitiveArray, RecordBatch,
+    RecordBatchOptions, downcast_primitive, make_array,
+};
+use arrow_buffer::{ArrowNativeType, BooleanBuffer, NullBuffer, OffsetBuffer, ScalarBuffer};
+use arrow_data::ArrayData;
+use arrow_schema::{DataType, SchemaRef};
+
+use super::layout::{ChunkReader, Node, malformed};
+use super::nested::child_fields;
+use crate::error::Result;
+use crate::memory::Buffer;
+
+pub(in crate::frame) fn decode(schema: &SchemaRef, chunk: Buffer) -> Result<RecordBatch> {
+    let mut reader = ChunkReader::new(bytes::Bytes::from(chunk).into())?;
+    let options = RecordBatchOptions::new().with_row_count(Some(reader.word()?));
+    let mut columns = Vec::with_capacity(schema.fields().len());
+    for field in schema.fields() {
+        columns.push(column(&mut reader, field.data_type())?);
+    }
+    RecordBatch::try_new_with_options(schema.clone(), columns, &options).map_err(malformed)
+}
+
+/// The common types skip `ArrayData`, which costs several allocations for each array.
+fn column(reader: &mut ChunkReader, data_type: &DataType) -> Result<ArrayRef> {
+    macro_rules! of_type {
+        ($type:ty) => {
+            primitives::<$type>(reader, data_type)
+        };
+    }
+    downcast_primitive! {
+        data_type => (of_type),
+        DataType::Utf8 => strings::<Utf8Type>(reader),
+        DataType::LargeUtf8 => strings::<LargeUtf8Type>(reader),
+        DataType::Binary => strings::<BinaryType>(reader),
+        DataType::LargeBinary => strings::<LargeBinaryType>(reader),
+        _ => any(reader, data_type).map(make_array),
+    }
+}
+
+fn start(reader: &mut ChunkReader) -> Result<(Node, Option<NullBuffer>)> {
+    let node = reader.node()?;
+    let nulls = match node.has_nulls.then(|| reader.buffer()).transpose()? {
+        Some(bits) if bits.len() < node.len.div_ceil(8) => {
+            return Err(malformed("a bitmap is too short"));
+        }
+        Some(bits) => Some(NullBuffer::new(BooleanBuffer::new(bits, 0, node.len))),
+        None => None,
+    };
+    Ok((node, nulls.filter(|nulls| nulls.null_count() > 0)))
+}
+
+fn scalars<T: ArrowNativeType>(reader: &mut ChunkReader, count: usize) -> Result<ScalarBuffer<T>> {
+    let buffer = reader.buffer()?;
+    if buffer.len() == count * size_of::<T>() {
+        Ok(buffer.into())
+    } else {
+        Err(malformed("a buffer has the wrong length"))
+    }
+}
+
+fn primitives<T: ArrowPrimitiveType>(
+    reader: &mut ChunkReader,
+    data_type: &DataType,
+) -> Result<ArrayRef> {
+    let (node, nulls) = start(reader)?;
+    Ok(Arc::new(
+        PrimitiveArray::<T>::new(scalars(reader, node.len)?, nulls)
+            .with_data_type(data_type.clone()),
+    ))
+}
+
+fn strings<T: ByteArrayType>(reader: &mut ChunkReader) -> Result<ArrayRef> {
+    let (node, nulls) = start(reader)?;
+    let (offsets, text) = (scalars::<T::Offset>(reader, node.len + 1)?, reader.buffer()?);
+    // A fold with no early exit, so that it vectorises.
+    let ascending =
+        offsets.iter().zip(&offsets[1..]).fold(true, |ascending, (a, b)| ascending & (a <= b));
+    if !ascending || offsets[0].as_usize() != 0 || offsets[node.len].as_usize() != text.len() {
+        return Err(malformed("string offsets are out of order"));
+    }
+    // SAFETY: there is at least one offset, and they ascend from 0.
+    let offsets = unsafe { OffsetBuffer::new_unchecked(offsets) };
+    if matches!(T::DATA_TYPE, DataType::Binary | DataType::LargeBinary) || text.is_ascii() {
+        // SAFETY: the offsets lie in the text, any part of which is a valid value, and the bitmap
+        // has `node.len` bits.
+        return Ok(Arc::new(unsafe { GenericByteArray::<T>::new_unchecked(offsets, text, nulls) }));
+    }
+    Ok(Arc::new(GenericByteArray::<T>::try_new(offsets, text, nulls).map_err(malformed)?))
+}
+
+fn any(reader: &mut ChunkReader, data_type: &DataType) -> Result<ArrayData> {
+    let (node, nulls) = start(reader)?;
+    let buffers = (0..node.buffers).map(|_| reader.buffer()).collect::<Result<_>>()?;
+    let children = match data_type {
+        DataType::Dictionary(_, values) => vec![any(reader, values)?],
+        parent => child_fields(parent)
+            .into_iter()
+            .map(|child| any(reader, child.data_type()))
+            .collect::<Result<_>>()?,
+    };
+    let builder = ArrayData::builder(data_type.clone()).len(node.len).offset(node.offset);
+    builder.nulls(nulls).buffers(buffers).child_data(children).build().map_err(malformed)
+}

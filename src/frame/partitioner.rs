@@ -1,0 +1,141 @@
+//! From the keys of rows to their partition numbers.
+
+use arrow_array::{ArrayRef, RecordBatch};
+use arrow_schema::{Schema, SchemaRef};
+
+use super::chunk;
+use super::hash::hash_keys;
+use crate::error::{Error, Result};
+use crate::memory::BufferMut;
+use crate::shuffle::check_partitions;
+
+/// The partition function, for use with or without a shuffle.
+///
+/// A row's partition depends only on the values of its keys and on the partition count. One integer,
+/// string, binary, date or timestamp key goes where Apache Iceberg's `bucket[N]` puts it.
+///
+/// ```
+/// use std::sync::Arc;
+///
+/// use rankwire::arrow::array::{ArrayRef, Int32Array, RecordBatch};
+/// use rankwire::frame::Partitioner;
+///
+/// let ids: ArrayRef = Arc::new(Int32Array::from(vec![34]));
+/// let batch = RecordBatch::try_from_iter([("id", ids)])?;
+/// let partitioner = Partitioner::new(batch.schema(), ["id"], 100)?;
+/// assert_eq!(partitioner.assign(&batch)?, [79]);
+/// assert_eq!(partitioner.split(&batch)?[79], batch);
+/// # Ok::<(), rankwire::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Partitioner {
+    schema: SchemaRef,
+    keys: Vec<usize>,
+    partitions: u32,
+}
+
+impl Partitioner {
+    /// Partitions batches of `schema` by the columns named in `keys`, whose order matters.
+    ///
+    /// # Errors
+    ///
+    /// If there is no key, a key names no column or several, or the count is out of range.
+    pub fn new(
+        schema: SchemaRef,
+        keys: impl IntoIterator<Item: AsRef<str>>,
+        partitions: usize,
+    ) -> Result<Self> {
+        check_partitions(partitions)?;
+        let keys: Vec<usize> = keys
+            .into_iter()
+            .map(|key| find_column(&schema, key.as_ref()))
+            .collect::<Result<_>>()?;
+        if keys.is_empty() {
+            return Err(Error::Invalid("partitioning by key needs at least one key column".into()));
+        }
+        Ok(Self { schema, keys, partitions: partitions as u32 })
+    }
+
+    /// The partition number of each row.
+    ///
+    /// # Errors
+    ///
+    /// If the batch does not have the schema.
+    pub fn assign(&self, batch: &RecordBatch) -> Result<Vec<u32>> {
+        check_batch(&self.schema, batch)?;
+        self.assign_checked(batch)
+    }
+
+    /// One batch per partition, empty ones too. Rows keep their order, and no batch keeps the
+    /// input's memory alive.
+    ///
+    /// # Errors
+    ///
+    /// If the batch does not have the schema.
+    pub fn split(&self, batch: &RecordBatch) -> Result<Vec<RecordBatch>> {
+        let allocate = |len: usize| Ok(BufferMut::from(vec![0_u128; len / size_of::<u128>()]));
+        let mut parts = vec![RecordBatch::new_empty(self.schema.clone()); self.partitions as usize];
+        let numbers = self.assign(batch)?;
+        for (partition, chunk) in
+            chunk::split(&self.schema, std::slice::from_ref(batch), numbers, parts.len(), allocate)?
+        {
+            parts[partition] = chunk::decode(&self.schema, chunk)?;
+        }
+        Ok(parts)
+    }
+
+    pub(super) fn assign_checked(&self, batch: &RecordBatch) -> Result<Vec<u32>> {
+        let keys: Vec<ArrayRef> = self.keys.iter().map(|&key| batch.column(key).clone()).collect();
+        let mut hashes = hash_keys(&keys, batch.num_rows())?;
+        // The exact remainder by two multiplications (Lemire, Kaser and Kurz, 2019).
+        let inverse = (u64::MAX / u64::from(self.partitions)).wrapping_add(1);
+        for hash in &mut hashes {
+            let fraction = inverse.wrapping_mul(u64::from(*hash & i32::MAX as u32));
+            *hash = ((u128::from(fraction) * u128::from(self.partitions)) >> 64) as u32;
+        }
+        Ok(hashes)
+    }
+}
+
+fn find_column(schema: &Schema, key: &str) -> Result<usize> {
+    let names = schema.fields().iter().map(|field| field.name());
+    match names.clone().enumerate().filter(|(_, name)| *name == key).collect::<Vec<_>>()[..] {
+        [(column, _)] => Ok(column),
+        [] => {
+            let names = names.map(|name| format!("{name:?}")).collect::<Vec<_>>().join(", ");
+            Err(Error::Invalid(format!("there is no key column {key:?}; the columns are {names}")))
+        }
+        _ => Err(Error::Invalid(format!("the key {key:?} is the name of several columns"))),
+    }
+}
+
+/// Checks that `batch` has the columns of `schema`. Their metadata may differ.
+pub(super) fn check_batch(schema: &SchemaRef, batch: &RecordBatch) -> Result<()> {
+    let (expected, found) = (schema.fields(), batch.schema_ref().fields());
+    if std::ptr::eq(&expected[..], &found[..]) {
+        return Ok(());
+    }
+    if expected.len() != found.len() {
+        return Err(Error::Invalid(format!(
+            "the batch has {} columns, and the schema {}",
+            found.len(),
+            expected.len()
+        )));
+    }
+    for ((expected, found), column) in expected.iter().zip(found).zip(batch.columns()) {
+        let (name, data_type) = (expected.name(), expected.data_type());
+        if (name, data_type) != (found.name(), found.data_type()) {
+            return Err(Error::Invalid(format!(
+                "the batch has column {:?} of type {} where the schema has {name:?} of type {data_type}",
+                found.name(),
+                found.data_type()
+            )));
+        }
+        if !expected.is_nullable() && column.null_count() > 0 {
+            return Err(Error::Invalid(format!(
+                "column {name:?} has nulls, which the schema does not allow"
+            )));
+        }
+    }
+    Ok(())
+}

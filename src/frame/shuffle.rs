@@ -1,0 +1,153 @@
+//! Describing and starting a frame shuffle, and reading its partitions.
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use arrow_array::RecordBatch;
+use arrow_schema::SchemaRef;
+use futures::{Stream, StreamExt};
+
+use super::chunk::decode;
+use super::inserter::{FrameInserter, Routing};
+use super::partitioner::Partitioner;
+use crate::comm::Communicator;
+use crate::error::Result;
+use crate::job::Comm;
+use crate::shuffle::{Ownership, Partition, Shuffle};
+
+/// The description of a shuffle of record batches. Every rank starts the same one.
+///
+/// Unless told otherwise, it deals rows evenly into one partition per rank.
+#[derive(Clone, Debug)]
+#[must_use = "a shuffle does nothing until it is started"]
+pub struct FrameShuffle {
+    name: String,
+    schema: SchemaRef,
+    by: By,
+    partitions: Option<usize>,
+    ownership: Ownership,
+}
+
+#[derive(Clone, Debug)]
+enum By {
+    Keys(Vec<String>),
+    Turns,
+    Numbers,
+}
+
+impl FrameShuffle {
+    /// A shuffle of batches with `schema`. Shuffles with different names can run at once.
+    pub fn new(name: impl Into<String>, schema: SchemaRef) -> Self {
+        Self {
+            name: name.into(),
+            schema,
+            by: By::Turns,
+            partitions: None,
+            ownership: Ownership::RoundRobin,
+        }
+    }
+
+    /// Puts rows with equal `keys` into one partition, as [`Partitioner`] does.
+    pub fn by(self, keys: impl IntoIterator<Item: AsRef<str>>, partitions: usize) -> Self {
+        let keys = keys.into_iter().map(|key| key.as_ref().to_owned()).collect();
+        Self { by: By::Keys(keys), partitions: Some(partitions), ..self }
+    }
+
+    /// Deals rows to the partitions in turn.
+    pub fn evenly(self, partitions: usize) -> Self {
+        Self { by: By::Turns, partitions: Some(partitions), ..self }
+    }
+
+    /// Takes each row's partition from the caller of [`FrameInserter::insert_numbered`].
+    pub fn numbered(self, partitions: usize) -> Self {
+        Self { by: By::Numbers, partitions: Some(partitions), ..self }
+    }
+
+    /// Says which rank owns which partition. The default is round-robin.
+    pub fn ownership(self, ownership: Ownership) -> Self {
+        Self { ownership, ..self }
+    }
+
+    /// Starts the shuffle, without waiting for the other ranks. Gives the inserter, and this rank's
+    /// partitions in ascending order.
+    ///
+    /// # Errors
+    ///
+    /// If a key is no column, and as for [`Shuffle::start`]. Ranks that disagree on the columns, the
+    /// keys or the count get their error from the inserter or the partitions.
+    ///
+    /// # Cancel safety
+    ///
+    /// It resolves at its first poll.
+    pub async fn start(self, comm: &Comm) -> Result<(FrameInserter, Vec<FramePartition>)> {
+        let Self { name, schema, by, partitions, ownership } = self;
+        let partitions = partitions.unwrap_or(comm.size());
+        let (routing, keys) = match by {
+            By::Keys(keys) => (
+                Partitioner::new(schema.clone(), &keys, partitions).map(Routing::Keys),
+                format!("{keys:?}"),
+            ),
+            By::Turns => (Ok(Routing::Even), "none".into()),
+            By::Numbers => (Ok(Routing::Numbered), "partition numbers".into()),
+        };
+        let column = |field: &arrow_schema::FieldRef| {
+            format!(
+                "{:?}: {}{}",
+                field.name(),
+                if field.is_nullable() { "" } else { "non-null " },
+                field.data_type()
+            )
+        };
+        let columns = schema.fields().iter().map(column).collect::<Vec<_>>().join(", ");
+        let shuffle = Shuffle::new(&name, partitions)
+            .ownership(ownership)
+            .agree_on("the columns", &columns)
+            .agree_on("the keys", &keys);
+        let (input, owned) =
+            shuffle.start_unless(routing.as_ref().map(drop).map_err(Clone::clone), comm)?;
+        let owned = owned
+            .into_iter()
+            .map(|chunks| FramePartition { chunks, schema: schema.clone() })
+            .collect();
+        Ok((FrameInserter::new(name, comm, input, schema, routing?, partitions), owned))
+    }
+}
+
+/// One owned partition: a [`Stream`] of its rows as they arrive, in no promised order.
+///
+/// It ends when every rank has finished inserting. An empty partition gives no batch. Dropping it
+/// discards the partition, which is no error for anyone. Dropping a pending `next` loses nothing.
+#[derive(Debug)]
+pub struct FramePartition {
+    chunks: Partition,
+    schema: SchemaRef,
+}
+
+impl FramePartition {
+    /// The partition's number.
+    pub fn number(&self) -> usize {
+        self.chunks.number()
+    }
+
+    /// The schema of its batches.
+    pub fn schema(&self) -> &SchemaRef {
+        &self.schema
+    }
+
+    /// Makes the stream wait until the partition is whole, and then give its rows in a repeatable
+    /// order: by source rank, then by [sequence number](FrameInserter::with_sequence), then as inserted.
+    #[must_use]
+    pub fn in_order(self) -> Self {
+        Self { chunks: self.chunks.in_order(), ..self }
+    }
+}
+
+impl Stream for FramePartition {
+    type Item = Result<RecordBatch>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.chunks
+            .poll_next_unpin(cx)
+            .map(|next| next.map(|chunk| decode(&self.schema, chunk?.data)))
+    }
+}

@@ -1,0 +1,228 @@
+//! A backend with its router and settings, and the task that closes them.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use tokio::runtime::Handle;
+use tokio::sync::{Notify, watch};
+use tracing::Instrument;
+
+use crate::channel::{Receiver, Router, Sender};
+use crate::comm::{Communicator, Incoming, Leftovers, Rank, Request, Tag, Topology};
+use crate::config::Config;
+use crate::error::{Error, Result, panic_cause};
+use crate::memory::{Buffer, BufferMut, Memory};
+use crate::runtime;
+
+/// A rank's handle on its group: a [`Communicator`] that also has channels and shuffles.
+///
+/// It is cheap to clone. All tags are the user's, because the library's own traffic runs on a private
+/// duplicate. The group closes at [`shutdown`](Self::shutdown), or when the last clone and the last
+/// operation started from it are gone.
+#[derive(Clone)]
+pub struct Comm {
+    backend: Arc<dyn Communicator>,
+    shared: Arc<Shared>,
+    /// Turns true when the group has closed. The keeper counts these to see who still needs it.
+    closed: watch::Receiver<bool>,
+}
+
+struct Shared {
+    router: Arc<Router>,
+    config: Config,
+    cores: Cores,
+    runtime: Handle,
+    shutdown: Notify,
+}
+
+/// How many cores a rank has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[non_exhaustive]
+pub struct Cores {
+    /// How many threads this rank should keep busy: the `threads` setting, or else its share.
+    pub rank: usize,
+    /// How many its node has.
+    pub node: usize,
+}
+
+impl Cores {
+    pub(super) fn of(backend: &dyn Communicator, config: &Config) -> Self {
+        let node = runtime::node_cores();
+        let share =
+            node.div_ceil(backend.topology().ranks_on_node()).min(runtime::available_cores());
+        Self { rank: if config.threads > 0 { config.threads } else { share }, node }
+    }
+}
+
+impl Comm {
+    /// Builds a `Comm` on `backend`, with its tasks on the current tokio runtime. Every rank of the
+    /// group must call this. [`run`](crate::run) does it for you.
+    ///
+    /// # Errors
+    ///
+    /// If there is no runtime, or the backend cannot be duplicated.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping it closes this rank's part of the group.
+    pub async fn new(backend: Arc<dyn Communicator>, config: &Config) -> Result<Self> {
+        config.check()?;
+        let runtime = Handle::try_current().map_err(|cause| Error::Launch(cause.to_string()))?;
+        let router = Router::new(backend.split(0, 0).await?, config);
+        let cores = Cores::of(&*backend, config);
+        let shared = Arc::new(Shared {
+            router,
+            config: config.clone(),
+            cores,
+            runtime,
+            shutdown: Notify::new(),
+        });
+        let (closing, closed) = watch::channel(false);
+        let comm = Self { backend, shared, closed };
+
+        let router = Arc::clone(&comm.shared.router);
+        comm.spawn(async move {
+            let error = router.serve().await;
+            router.stop(error.clone());
+            if !matches!(error, Error::ShutDown | Error::JobAborted { .. }) {
+                router.backend().abort(&error.to_string());
+            }
+        });
+        comm.spawn(keep(Arc::clone(&comm.backend), Arc::clone(&comm.shared), closing));
+        Ok(comm)
+    }
+
+    /// Opens the next round of the [channel](crate::channel) called `name`. Every rank must open
+    /// it. The call does not wait for the others.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NameInUse`] until this rank has finished or dropped the last round's sender.
+    pub fn channel(&self, name: &str) -> Result<(Sender, Receiver)> {
+        self.shared.router.open(name, &self.closed)
+    }
+
+    /// The settings in force.
+    pub fn config(&self) -> &Config {
+        &self.shared.config
+    }
+
+    /// How many cores this rank has.
+    pub fn cores(&self) -> Cores {
+        self.shared.cores
+    }
+
+    /// Closes the group, for every clone, and waits until all ranks have.
+    ///
+    /// Operations that this rank has not finished fail on every rank. What it has sent is still
+    /// delivered, and what nobody received is discarded and logged.
+    ///
+    /// # Cancel safety
+    ///
+    /// Closing goes on if the future is dropped.
+    pub async fn shutdown(&self) {
+        self.close(Leftovers::Report).await;
+    }
+
+    /// Spawns one of the library's own tasks. A panic in it aborts the job.
+    pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        let router = Arc::clone(&self.shared.router);
+        let guarded = AssertUnwindSafe(task).catch_unwind().map(move |ended| {
+            ended.unwrap_or_else(|panic| router.backend().abort(&panic_cause(&*panic)));
+        });
+        self.shared.runtime.spawn(guarded.in_current_span());
+    }
+}
+
+/// Closes the group when it is asked to, or when nobody needs the group any more.
+async fn keep(backend: Arc<dyn Communicator>, shared: Arc<Shared>, closed: watch::Sender<bool>) {
+    tokio::select! {
+        () = closed.closed() => {}
+        () = shared.shutdown.notified() => {}
+    }
+    tracing::debug!(rank = %backend.rank(), "closing");
+    shared.router.close();
+    // The router goes on serving until every rank has come this far.
+    backend.close(Leftovers::Report).await;
+    shared.router.backend().close(Leftovers::Ignore).await;
+    closed.send_replace(true);
+}
+
+impl Communicator for Comm {
+    #[inline]
+    fn rank(&self) -> Rank {
+        self.backend.rank()
+    }
+
+    #[inline]
+    fn size(&self) -> usize {
+        self.backend.size()
+    }
+
+    fn tag_bound(&self) -> Tag {
+        self.backend.tag_bound()
+    }
+
+    fn memory(&self) -> &Memory {
+        self.backend.memory()
+    }
+
+    fn backend(&self) -> String {
+        self.backend.backend()
+    }
+
+    fn topology(&self) -> &Topology {
+        self.backend.topology()
+    }
+
+    #[inline]
+    fn send(&self, to: Rank, tag: Tag, data: Buffer) -> Request {
+        self.backend.send(to, tag, data)
+    }
+
+    #[inline]
+    fn recv(&self, from: Rank, tag: Tag, into: BufferMut) -> Request {
+        self.backend.recv(from, tag, into)
+    }
+
+    #[inline]
+    fn recv_any(&self, tag: Tag) -> Incoming {
+        self.backend.recv_any(tag)
+    }
+
+    #[inline]
+    fn recv_from(&self, from: Rank, tag: Tag) -> Incoming {
+        self.backend.recv_from(from, tag)
+    }
+
+    fn split(&self, color: u32, key: i32) -> BoxFuture<'static, Result<Arc<dyn Communicator>>> {
+        self.backend.split(color, key)
+    }
+
+    fn close(&self, leftovers: Leftovers) -> BoxFuture<'static, ()> {
+        self.shared.router.close();
+        drop(self.backend.close(leftovers));
+        self.shared.shutdown.notify_one();
+        let mut closed = self.closed.clone();
+        // The keeper is dropped early only with its runtime, and then there is nothing to wait for.
+        async move { drop(closed.wait_for(|closed| *closed).await) }.boxed()
+    }
+
+    fn abort(&self, cause: &str) {
+        self.backend.abort(cause);
+    }
+}
+
+impl std::fmt::Display for Comm {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "rank {} of {} on {}", self.rank(), self.size(), self.backend())
+    }
+}
+
+impl std::fmt::Debug for Comm {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Comm({self})")
+    }
+}

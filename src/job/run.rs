@@ -1,0 +1,139 @@
+//! The same program under a launcher and without one.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+
+use futures::FutureExt;
+use tracing::Instrument;
+
+use super::comm::{Comm, Cores};
+use crate::comm::{Communicator, Launcher, LocalCommunicator};
+use crate::config::Config;
+use crate::error::{Error, Result, panic_cause};
+use crate::runtime::available_cores;
+
+/// Any error, as `?` makes it.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Runs `program` on every rank of the job, and returns once all have shut down.
+///
+/// Under a launcher such as `mpiexec` or `srun`, this process is one MPI rank. Without one, it hosts
+/// [`Config::ranks`] ranks, one by default, and the result is rank 0's. Settings come from
+/// [`Config::load`].
+///
+/// If the job cannot start, or `program` fails or panics on any rank, the cause is printed and the
+/// whole job exits with a non-zero status.
+///
+/// ```
+/// use rankwire::Communicator;
+///
+/// rankwire::run(|comm| async move {
+///     println!("rank {} of {}", comm.rank(), comm.size());
+///     Ok(())
+/// })
+/// ```
+pub fn run<T, F>(program: impl FnOnce(Comm) -> F + Clone + Send + 'static) -> T
+where
+    F: Future<Output = Result<T, BoxError>> + Send + 'static,
+    T: Send + 'static,
+{
+    Config::load(None).and_then(|config| run_with(&config, program)).unwrap_or_else(|error| {
+        eprintln!("error: {error}");
+        std::process::exit(1)
+    })
+}
+
+/// Like [`run`], with the given settings.
+///
+/// # Errors
+///
+/// If the job cannot start. A failure of `program` ends the job as in `run`.
+pub fn run_with<T, F>(
+    config: &Config,
+    program: impl FnOnce(Comm) -> F + Clone + Send + 'static,
+) -> Result<T>
+where
+    F: Future<Output = Result<T, BoxError>> + Send + 'static,
+    T: Send + 'static,
+{
+    config.check()?;
+    if tokio::runtime::Handle::try_current().is_ok() {
+        return Err(Error::Launch("`run` starts a tokio runtime, so it cannot be called inside one; use `Comm::new` there".into()));
+    }
+    match Launcher::detect() {
+        #[cfg(feature = "mpi")]
+        Some(_) => {
+            let mpi = crate::comm::Mpi::init(config)?;
+            let world = mpi.world()?;
+            let threads = Cores::of(&world, config).rank;
+            let result = host(vec![Arc::new(world)], threads, config, program)?;
+            mpi.finalize();
+            return Ok(result);
+        }
+        #[cfg(not(feature = "mpi"))]
+        Some(launcher) => launcher.check_world(1, "it was built without the `mpi` feature")?,
+        None => {}
+    }
+    let ranks = LocalCommunicator::world(config.ranks, config);
+    let threads = (Cores::of(&ranks[0], config).rank * ranks.len())
+        .min(available_cores())
+        .max(config.threads);
+    host(ranks.into_iter().map(|rank| Arc::new(rank) as _).collect(), threads, config, program)
+}
+
+/// Runs this process's ranks on a new runtime, and gives the first one's result.
+fn host<T, F>(
+    ranks: Vec<Arc<dyn Communicator>>,
+    threads: usize,
+    config: &Config,
+    program: impl FnOnce(Comm) -> F + Clone + Send + 'static,
+) -> Result<T>
+where
+    F: Future<Output = Result<T, BoxError>> + Send + 'static,
+    T: Send + 'static,
+{
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build();
+    let runtime = runtime.map_err(|cause| Error::Launch(format!("no runtime: {cause}")))?;
+    // Spawned, so that each program shares a thread with the tasks that it wakes.
+    let tasks = ranks.into_iter().map(|backend| {
+        let span = tracing::info_span!("rank", rank = %backend.rank());
+        runtime.spawn(run_rank(backend, config.clone(), program.clone()).instrument(span))
+    });
+    let results = runtime.block_on(futures::future::try_join_all(tasks));
+    // A blocking task that the program left behind must not keep the job from ending.
+    runtime.shutdown_background();
+    Ok(results.map_err(|cause| Error::Launch(cause.to_string()))?.swap_remove(0))
+}
+
+async fn run_rank<T, F>(
+    backend: Arc<dyn Communicator>,
+    config: Config,
+    program: impl FnOnce(Comm) -> F,
+) -> T
+where
+    F: Future<Output = Result<T, BoxError>>,
+{
+    let work = async {
+        let comm = Comm::new(Arc::clone(&backend), &config).await?;
+        let result = program(comm.clone()).await?;
+        comm.shutdown().await;
+        Ok::<T, BoxError>(result)
+    };
+    let cause = match AssertUnwindSafe(work).catch_unwind().await {
+        Ok(Ok(result)) => return result,
+        Ok(Err(error)) => {
+            let chain = std::iter::successors(Some(&*error as &dyn std::error::Error), |error| {
+                error.source()
+            });
+            chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+        }
+        Err(panic) => panic_cause(&*panic),
+    };
+    // Held to the end, so that the ranks that fail in turn do not bury the first cause.
+    let _only_speaker = std::io::stderr().lock();
+    // Under MPI this prints the cause and does not return.
+    backend.abort(&cause);
+    eprintln!("error on rank {}: {cause}", backend.rank());
+    std::process::exit(1)
+}

@@ -1,0 +1,27 @@
+#![doc = include_str!("../README.md")]
+
+pub mod channel;
+pub mod comm;
+pub mod config;
+mod error;
+#[cfg(feature = "arrow")]
+pub mod frame;
+mod job;
+pub mod memory;
+mod runtime;
+pub mod shuffle;
+
+/// The Arrow crates that this build uses.
+#[cfg(feature = "arrow")]
+pub mod arrow {
+    pub use {
+        arrow_array as array, arrow_buffer as buffer, arrow_cast as cast, arrow_data as data,
+        arrow_ipc as ipc, arrow_schema as schema, arrow_select as select,
+    };
+}
+
+pub use comm::{Communicator, Rank, Tag};
+pub use config::Config;
+pub use error::{Error, Result};
+pub use job::{BoxError, Comm, Cores, run, run_with};
+pub use memory::{Buffer, BufferMut};

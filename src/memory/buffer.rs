@@ -1,0 +1,326 @@
+//! Owned byte buffers: a unique one to write into, a shared one to send.
+//!
+//! Invariant: no other buffer covers any byte of a [`BufferMut`], or of a [`Buffer`] that is marked
+//! exclusive.
+
+use std::any::Any;
+use std::fmt;
+use std::ops::{Deref, DerefMut, Range};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use bytemuck::Pod;
+use bytes::Bytes;
+
+/// Initialised bytes, and whatever keeps them alive.
+#[derive(Clone)]
+struct View {
+    start: NonNull<u8>,
+    len: usize,
+    owner: Arc<dyn Any + Send + Sync>,
+}
+
+// SAFETY: a view is a byte slice with an owner that is `Send + Sync`.
+unsafe impl Send for View {}
+// SAFETY: as above. Writes need `&mut BufferMut`.
+unsafe impl Sync for View {}
+
+impl View {
+    fn bytes(&self) -> &[u8] {
+        // SAFETY: the owner keeps the bytes alive, and only a unique view writes to them.
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len) }
+    }
+
+    fn part(&self, range: Range<usize>) -> Self {
+        let len = self.bytes()[range.clone()].len();
+        // SAFETY: the indexing above checked the range.
+        let start = unsafe { self.start.add(range.start) };
+        Self { start, len, owner: Arc::clone(&self.owner) }
+    }
+}
+
+/// Bytes that one owner may write. A receive takes one.
+///
+/// It comes from a `Vec` without a copy, or from [`Memory::allocate`](super::Memory::allocate).
+pub struct BufferMut(View);
+
+impl BufferMut {
+    /// # Safety
+    ///
+    /// The bytes are initialised, writable, used by nobody else, and live as long as `owner`.
+    pub(super) unsafe fn from_raw(
+        start: NonNull<u8>,
+        len: usize,
+        owner: Arc<dyn Any + Send + Sync>,
+    ) -> Self {
+        Self(View { start, len, owner })
+    }
+
+    /// Makes the buffer shareable. [`Buffer::try_into_mut`] undoes this.
+    pub fn freeze(self) -> Buffer {
+        Buffer { view: self.0, writable: true, exclusive: AtomicBool::new(true) }
+    }
+
+    /// Cuts off and returns the bytes from `at` on, without a copy.
+    ///
+    /// # Panics
+    ///
+    /// If `at` is past the end.
+    #[must_use = "use `truncate` to discard the tail"]
+    pub fn split_off(&mut self, at: usize) -> Self {
+        let tail = self.0.part(at..self.0.len);
+        self.0.len = at;
+        Self(tail)
+    }
+
+    /// Joins again what [`split_off`](Self::split_off) cut apart.
+    ///
+    /// # Errors
+    ///
+    /// Returns `tail` if it does not follow this buffer directly in the same allocation.
+    pub fn unsplit(&mut self, tail: Self) -> Result<(), Self> {
+        if !Arc::ptr_eq(&self.0.owner, &tail.0.owner) || self.as_ptr_range().end != tail.as_ptr() {
+            return Err(tail);
+        }
+        self.0.len += tail.0.len;
+        Ok(())
+    }
+
+    /// Shortens the buffer to `len` bytes, if it is longer.
+    pub fn truncate(&mut self, len: usize) {
+        self.0.len = self.0.len.min(len);
+    }
+}
+
+/// Read-only bytes that are cheap to clone and slice. A send takes one.
+///
+/// ```
+/// use rankwire::Buffer;
+///
+/// let values = vec![1.5_f64, 2.5];
+/// let address = values.as_ptr();
+/// let buffer = Buffer::from(values);
+/// assert_eq!(buffer.len(), 16);
+/// let values: Vec<f64> = buffer.into_vec().unwrap();
+/// assert_eq!(values.as_ptr(), address);
+/// ```
+pub struct Buffer {
+    view: View,
+    /// Whether the owner allows writes at all.
+    writable: bool,
+    /// Never cloned or sliced since it was frozen. The owner's count cannot tell this, because the
+    /// pieces of a split buffer share one owner.
+    exclusive: AtomicBool,
+}
+
+impl Buffer {
+    /// Shares the bytes of `owner`, which is dropped with the last buffer over them.
+    pub fn from_owner(owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
+        let owner = Arc::new(owner);
+        let bytes = (*owner).as_ref();
+        let (start, len) = (NonNull::from(bytes).cast(), bytes.len());
+        Self {
+            view: View { start, len, owner },
+            writable: false,
+            exclusive: AtomicBool::new(false),
+        }
+    }
+
+    /// Shares a part of the buffer, which keeps the whole allocation alive.
+    ///
+    /// # Panics
+    ///
+    /// If `range` is out of bounds.
+    #[must_use]
+    pub fn slice(&self, range: Range<usize>) -> Self {
+        // Relaxed is enough: the flag is only acted on through `self` by value.
+        self.exclusive.store(false, Ordering::Relaxed);
+        Self {
+            view: self.view.part(range),
+            writable: self.writable,
+            exclusive: AtomicBool::new(false),
+        }
+    }
+
+    /// Makes the buffer writable again. This always works for the buffer of a
+    /// [`recv`](crate::Communicator::recv), and for one that was frozen and never cloned or sliced.
+    ///
+    /// # Errors
+    ///
+    /// Returns the buffer if its bytes are shared or read-only.
+    pub fn try_into_mut(mut self) -> Result<BufferMut, Self> {
+        if self.writable && (*self.exclusive.get_mut() || self.sole_owner().is_some()) {
+            return Ok(BufferMut(self.view));
+        }
+        Err(self)
+    }
+
+    /// The bytes as a vector: the very `Vec<T>` that the buffer was made from if it is whole and
+    /// unshared, and otherwise a copy.
+    ///
+    /// # Errors
+    ///
+    /// Returns the buffer if its length is no multiple of the size of `T`.
+    pub fn into_vec<T: Pod + Send + Sync>(mut self) -> Result<Vec<T>, Self> {
+        let View { start, len, .. } = self.view;
+        if len.checked_rem(size_of::<T>()) != Some(0) {
+            return Err(self);
+        }
+        let original = self.sole_owner().and_then(|owner| owner.downcast_mut::<Vec<T>>());
+        Ok(match original {
+            Some(vec) if vec.as_ptr().cast() == start.as_ptr() && size_of_val(&vec[..]) == len => {
+                std::mem::take(vec)
+            }
+            _ => bytemuck::pod_collect_to_vec(&self),
+        })
+    }
+
+    /// A read-only owner may hold the bytes inline, so it must never be borrowed mutably.
+    fn sole_owner(&mut self) -> Option<&mut (dyn Any + Send + Sync)> {
+        if self.writable { Arc::get_mut(&mut self.view.owner) } else { None }
+    }
+
+    /// Whether the holder can count on [`try_into_mut`](Self::try_into_mut).
+    pub(crate) fn is_exclusive(&self) -> bool {
+        self.exclusive.load(Ordering::Relaxed)
+    }
+}
+
+impl Clone for Buffer {
+    fn clone(&self) -> Self {
+        self.slice(0..self.view.len)
+    }
+}
+
+impl<T: Pod + Send + Sync> From<Vec<T>> for BufferMut {
+    fn from(mut vec: Vec<T>) -> Self {
+        let len = size_of_val(&vec[..]);
+        let start = NonNull::new(vec.as_mut_ptr().cast()).expect("a vector's pointer is not null");
+        // SAFETY: any bytes are a valid `Pod` and it has no padding. Moving the vector does not
+        // move its elements, and nothing touches it again while a buffer refers to it.
+        unsafe { Self::from_raw(start, len, Arc::new(vec)) }
+    }
+}
+
+impl<T: Pod + Send + Sync> From<Vec<T>> for Buffer {
+    fn from(vec: Vec<T>) -> Self {
+        BufferMut::from(vec).freeze()
+    }
+}
+
+impl From<BufferMut> for Buffer {
+    fn from(buffer: BufferMut) -> Self {
+        buffer.freeze()
+    }
+}
+
+impl From<Bytes> for Buffer {
+    fn from(bytes: Bytes) -> Self {
+        Self::from_owner(bytes)
+    }
+}
+
+impl From<String> for Buffer {
+    fn from(text: String) -> Self {
+        text.into_bytes().into()
+    }
+}
+
+impl From<&'static str> for Buffer {
+    fn from(text: &'static str) -> Self {
+        Self::from_owner(text)
+    }
+}
+
+impl From<Buffer> for Bytes {
+    fn from(buffer: Buffer) -> Self {
+        Self::from_owner(buffer)
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        self.view.bytes()
+    }
+}
+
+impl Deref for BufferMut {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        self.0.bytes()
+    }
+}
+
+impl DerefMut for BufferMut {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: no other buffer covers these bytes.
+        unsafe { std::slice::from_raw_parts_mut(self.0.start.as_ptr(), self.0.len) }
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer({} bytes)", self.view.len)
+    }
+}
+
+impl fmt::Debug for BufferMut {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "BufferMut({} bytes)", self.0.len)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pieces_are_written_apart_and_join_into_the_original_vector() {
+        let values = vec![0_u32; 4];
+        let address = values.as_ptr();
+        let mut head = BufferMut::from(values);
+        let tail = head.split_off(8);
+        let mut tail = tail.freeze().try_into_mut().unwrap();
+        tail.fill(0xff);
+        head.unsplit(tail).unwrap();
+        let values: Vec<u32> = head.freeze().into_vec().unwrap();
+        assert_eq!(values, [0, 0, u32::MAX, u32::MAX]);
+        assert_eq!(values.as_ptr(), address);
+    }
+
+    #[test]
+    fn only_neighbours_join() {
+        let mut first = BufferMut::from(vec![0_u8; 9]);
+        let mut second = first.split_off(3);
+        let third = second.split_off(3);
+        assert!(first.unsplit(third).is_err());
+        assert!(first.unsplit(vec![0_u8; 3].into()).is_err());
+    }
+
+    #[test]
+    fn shared_or_read_only_bytes_cannot_be_written() {
+        let buffer = Buffer::from(vec![1_u8, 2, 3]);
+        let part = buffer.slice(1..2);
+        let buffer = buffer.try_into_mut().unwrap_err();
+        drop(part.try_into_mut().unwrap_err());
+        assert!(buffer.try_into_mut().is_ok());
+        assert!(Buffer::from("static").try_into_mut().is_err());
+    }
+
+    #[test]
+    fn a_part_becomes_a_vector_by_copy() {
+        let buffer = Buffer::from(vec![1_u16, 2, 3]);
+        assert_eq!(buffer.slice(2..6).into_vec::<u16>().unwrap(), [2, 3]);
+        assert!(buffer.into_vec::<u32>().is_err());
+    }
+}

@@ -1,0 +1,141 @@
+//! Owned buffers and the resources that they come from.
+//!
+//! A [`Resource`] hands out raw blocks, and resources stack: a [`Pool`] is a resource over another.
+//! [`Memory`] turns blocks into buffers that free themselves.
+
+mod arena;
+mod buffer;
+mod host;
+mod pool;
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+pub use buffer::{Buffer, BufferMut};
+pub use host::HostPages;
+pub use pool::{Pool, PoolUsage};
+
+use crate::config::Config;
+use crate::error::Result;
+
+/// Every block starts at a multiple of this many bytes, which suits Arrow and CUDA alike.
+pub const ALIGNMENT: usize = 256;
+
+/// A stretch of memory on loan from a [`Resource`].
+#[derive(Debug)]
+pub struct Block {
+    /// Its first byte.
+    pub start: NonNull<u8>,
+    /// Its length, at least what was asked for.
+    pub len: usize,
+    /// The resource's own note, which saves it a search when the block comes back.
+    pub token: usize,
+}
+
+// SAFETY: a block is an address and two numbers; whoever dereferences it answers for that.
+unsafe impl Send for Block {}
+// SAFETY: as above.
+unsafe impl Sync for Block {}
+
+/// A source of memory blocks.
+///
+/// # Safety
+///
+/// A block must be aligned to [`ALIGNMENT`], be as long as requested, overlap no other live block
+/// and stay valid until it is freed. If [`on_host`](Self::on_host) is true, its bytes must be
+/// readable, writable and initialised, though to any value.
+pub unsafe trait Resource: Send + Sync + 'static {
+    /// Whether the CPU can read and write the blocks. The answer never changes.
+    fn on_host(&self) -> bool;
+
+    /// Takes a block of at least `bytes`, which is not 0.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfMemory`](crate::Error::OutOfMemory).
+    fn allocate(&self, bytes: usize) -> Result<Block>;
+
+    /// Gives a block back.
+    ///
+    /// # Safety
+    ///
+    /// `block` came unchanged from this resource's `allocate`, and its memory is no longer in use.
+    unsafe fn free(&self, block: Block);
+}
+
+/// A cheap, cloneable handle that makes buffers from a host [`Resource`].
+///
+/// ```
+/// let memory = rankwire::memory::Memory::pooled(&rankwire::Config::default());
+/// let mut buffer = memory.allocate(5)?;
+/// buffer.copy_from_slice(b"hello");
+/// assert_eq!(&buffer.freeze()[..], b"hello");
+/// # Ok::<(), rankwire::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Memory(Arc<dyn Resource>);
+
+impl Memory {
+    /// The default: a new [`Pool`] over [`HostPages`].
+    pub fn pooled(config: &Config) -> Self {
+        Self(Arc::new(Pool::new(HostPages, config.pool_idle)))
+    }
+
+    /// Draws on `resource`.
+    ///
+    /// # Errors
+    ///
+    /// If the resource's memory is not on the host.
+    pub fn new(resource: Arc<dyn Resource>) -> Result<Self> {
+        if !resource.on_host() {
+            return Err(crate::Error::Invalid("buffers need a resource of host memory".into()));
+        }
+        Ok(Self(resource))
+    }
+
+    /// A buffer of `len` bytes. It is not zeroed: it holds whatever its last user left.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfMemory`](crate::Error::OutOfMemory).
+    pub fn allocate(&self, len: usize) -> Result<BufferMut> {
+        let block = self.0.allocate(len.max(1))?;
+        let start = block.start;
+        let loan = Loan { block: Some(block), resource: Arc::clone(&self.0) };
+        // SAFETY: by the contract of `Resource` these bytes are ours alone, and initialised, for
+        // as long as `loan` lives.
+        Ok(unsafe { BufferMut::from_raw(start, len, Arc::new(loan)) })
+    }
+
+    /// A buffer that holds a copy of `bytes`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfMemory`](crate::Error::OutOfMemory).
+    pub fn copy(&self, bytes: &[u8]) -> Result<Buffer> {
+        let mut buffer = self.allocate(bytes.len())?;
+        buffer.copy_from_slice(bytes);
+        Ok(buffer.freeze())
+    }
+}
+
+impl std::fmt::Debug for Memory {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Memory").finish_non_exhaustive()
+    }
+}
+
+/// Returns a block to its resource when the last buffer over it is dropped.
+struct Loan {
+    block: Option<Block>,
+    resource: Arc<dyn Resource>,
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        if let Some(block) = self.block.take() {
+            // SAFETY: the block is from this resource, and no buffer refers to it any more.
+            unsafe { self.resource.free(block) }
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! The writing side of a shuffle.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::store::{Place, Store};
+use crate::channel::Sender;
+use crate::comm::Rank;
+use crate::error::{Error, Result};
+use crate::memory::Buffer;
+
+/// Puts chunks into a shuffle. Clone it to insert from many tasks.
+///
+/// Dropping the last clone without [`finish`](Self::finish) fails the shuffle on every rank.
+#[derive(Clone)]
+pub struct Inserter {
+    sender: Sender,
+    shared: Arc<Shared>,
+    sequence: u64,
+}
+
+struct Shared {
+    store: Arc<Store>,
+    owners: Vec<Rank>,
+    rank: Rank,
+    calls: AtomicU64,
+}
+
+/// An owner that has finished and shut down wants no more, like one that dropped its partitions.
+fn unless_unwanted(sent: Result<()>) -> Result<()> {
+    if let Err(Error::ReceiverGone { .. }) = sent { Ok(()) } else { sent }
+}
+
+impl Inserter {
+    pub(super) fn new(sender: Sender, store: Arc<Store>, owners: Vec<Rank>, rank: Rank) -> Self {
+        Self {
+            sender,
+            shared: Arc::new(Shared { store, owners, rank, calls: 0.into() }),
+            sequence: 0,
+        }
+    }
+
+    /// Inserts a chunk. It waits while too much is on its way to the partition's owner. A chunk for
+    /// one of this rank's own partitions is never copied.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such partition, or the shuffle has failed or been finished.
+    ///
+    /// # Cancel safety
+    ///
+    /// If it is dropped before it resolves, the chunk is not inserted.
+    pub fn insert(
+        &self,
+        partition: usize,
+        chunk: impl Into<Buffer>,
+    ) -> impl Future<Output = Result<()>> + Send + '_ {
+        let (place, chunk) = (self.next_place(partition), chunk.into());
+        async move {
+            let owner = self.owner(partition)?;
+            if owner == self.shared.rank {
+                tokio::task::consume_budget().await;
+                return self.shared.store.add_own(owner, place, chunk);
+            }
+            unless_unwanted(self.sender.send_labelled(owner, &place.label(), chunk).await)
+        }
+    }
+
+    /// A clone whose chunks sort under `sequence` in a partition that is read
+    /// [in order](super::Partition::in_order). Give each concurrent task its own number to make the
+    /// order repeatable. The first inserter has 0.
+    #[must_use]
+    pub fn with_sequence(&self, sequence: u64) -> Self {
+        Self { sequence, ..self.clone() }
+    }
+
+    /// Ends this rank's input, for every clone. It does not wait for the other ranks.
+    ///
+    /// # Errors
+    ///
+    /// If the shuffle has failed, or has been finished before.
+    ///
+    /// # Cancel safety
+    ///
+    /// It resolves at its first poll.
+    pub async fn finish(self) -> Result<()> {
+        self.shared.store.seal();
+        self.sender.finish()
+    }
+
+    /// Fails the shuffle on every rank, with an error that names this rank and `cause`.
+    pub fn abort(&self, cause: &str) {
+        self.sender.abort(cause);
+    }
+
+    /// The rank that owns `partition`.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such partition.
+    pub fn owner(&self, partition: usize) -> Result<Rank> {
+        let owners = &self.shared.owners;
+        owners.get(partition).copied().ok_or_else(|| no_such_partition(partition, owners.len()))
+    }
+
+    /// The place of a chunk that is inserted now.
+    pub(crate) fn next_place(&self, partition: usize) -> Place {
+        Place {
+            partition,
+            sequence: self.sequence,
+            call: self.shared.calls.fetch_add(1, Ordering::Relaxed),
+        }
+    }
+}
+
+/// For a layer that makes one chunk per partition at a time, and must insert all of them or none.
+#[cfg(feature = "arrow")]
+impl Inserter {
+    pub(crate) async fn room_for_all(&self) -> Result<()> {
+        self.sender.room_for_all().await
+    }
+
+    /// Inserts a chunk without waiting for room.
+    pub(crate) fn push(&self, place: Place, chunk: Buffer) -> Result<()> {
+        match self.owner(place.partition)? {
+            owner if owner == self.shared.rank => self.shared.store.add_own(owner, place, chunk),
+            owner => unless_unwanted(self.sender.push(owner, &place.label(), &chunk)),
+        }
+    }
+}
+
+fn no_such_partition(partition: usize, partitions: usize) -> Error {
+    Error::Invalid(format!(
+        "there is no partition {partition}: the shuffle has {partitions}, numbered from 0"
+    ))
+}
+
+impl std::fmt::Debug for Inserter {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Inserter")
+            .field("sender", &self.sender)
+            .field("sequence", &self.sequence)
+            .finish()
+    }
+}
