@@ -39,6 +39,8 @@ pub struct Config {
     /// How long unused pool memory is kept before it goes back to the system.
     #[serde(with = "humantime_serde")]
     pub pool_idle: Duration,
+    /// Whether Parquet's INT96 timestamps are read as nanoseconds, not microseconds.
+    pub int96_nanoseconds: bool,
 }
 
 impl Default for Config {
@@ -51,6 +53,7 @@ impl Default for Config {
             send_credit: ByteSize::mib(64),
             receive_credit: ByteSize::mib(64),
             pool_idle: Duration::from_secs(10),
+            int96_nanoseconds: false,
         }
     }
 }

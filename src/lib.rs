@@ -3,6 +3,8 @@
 pub mod channel;
 pub mod comm;
 pub mod config;
+#[cfg(feature = "cli")]
+pub mod dataset;
 mod error;
 #[cfg(feature = "arrow")]
 pub mod frame;

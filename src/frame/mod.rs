@@ -32,6 +32,7 @@ mod murmur3;
 mod partitioner;
 mod shuffle;
 mod size;
+pub(crate) mod types;
 
 pub use inserter::FrameInserter;
 pub use partitioner::Partitioner;

@@ -12,8 +12,8 @@ use arrow_data::ArrayData;
 use arrow_schema::{DataType, SchemaRef};
 
 use super::layout::{ChunkReader, Node, malformed};
-use super::nested::child_fields;
 use crate::error::Result;
+use crate::frame::types::child_fields;
 use crate::memory::Buffer;
 
 pub(in crate::frame) fn decode(schema: &SchemaRef, chunk: Buffer) -> Result<RecordBatch> {

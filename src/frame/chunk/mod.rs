@@ -72,9 +72,7 @@ pub(super) fn split(
 /// Whether two batches can go into one split. Different dictionaries would have to be merged, which
 /// can overflow their keys or upset their order, and joined runs can overflow their ends.
 pub(super) fn can_join(first: &RecordBatch, second: &RecordBatch) -> bool {
-    let plain = |column: &ArrayRef| {
-        !column.data_type().is_nested() && nested::joins_freely(column.data_type())
-    };
+    let plain = |column: &ArrayRef| nested::joins_freely(column.data_type());
     let mut columns = first.columns().iter().zip(second.columns());
     columns.all(|(first, second)| {
         plain(first) || nested::can_join(&first.to_data(), &second.to_data())

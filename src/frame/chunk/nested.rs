@@ -19,6 +19,7 @@ use arrow_select::take::take;
 use super::layout::{ChunkWriter, Extent};
 use super::{Column, Routes};
 use crate::error::Result;
+use crate::frame::types::{child_fields, contains};
 
 /// A column as one array for each chunk.
 pub(super) struct Taken(Vec<ArrayData>);
@@ -45,25 +46,10 @@ impl Column for Taken {
     }
 }
 
-/// The fields of a type's children, in Arrow's order. A dictionary's values have no field.
-pub(in crate::frame) fn child_fields(data_type: &DataType) -> Vec<&FieldRef> {
-    match data_type {
-        DataType::List(child)
-        | DataType::LargeList(child)
-        | DataType::ListView(child)
-        | DataType::LargeListView(child)
-        | DataType::FixedSizeList(child, _)
-        | DataType::Map(child, _) => vec![child],
-        DataType::Struct(fields) => fields.iter().collect(),
-        DataType::Union(fields, _) => fields.iter().map(|(_, field)| field).collect(),
-        DataType::RunEndEncoded(ends, values) => vec![ends, values],
-        _ => Vec::new(),
-    }
-}
-
 pub(super) fn joins_freely(data_type: &DataType) -> bool {
-    !matches!(data_type, DataType::Dictionary(..) | DataType::RunEndEncoded(..))
-        && child_fields(data_type).into_iter().all(|child| joins_freely(child.data_type()))
+    !contains(data_type, &|part| {
+        matches!(part, DataType::Dictionary(..) | DataType::RunEndEncoded(..))
+    })
 }
 
 pub(super) fn can_join(first: &ArrayData, second: &ArrayData) -> bool {
@@ -77,8 +63,9 @@ pub(super) fn can_join(first: &ArrayData, second: &ArrayData) -> bool {
 
 fn shares_values(data_type: &DataType) -> bool {
     use DataType::{BinaryView, Dictionary, LargeListView, ListView, Utf8View};
-    matches!(data_type, Utf8View | BinaryView | Dictionary(..) | ListView(_) | LargeListView(_))
-        || child_fields(data_type).into_iter().any(|child| shares_values(child.data_type()))
+    contains(data_type, &|part| {
+        matches!(part, Utf8View | BinaryView | Dictionary(..) | ListView(_) | LargeListView(_))
+    })
 }
 
 fn compact(field: &Field, array: ArrayRef) -> Result<ArrayRef> {

@@ -1,0 +1,83 @@
+//! `rankwire info`.
+
+use rankwire::comm::Launcher;
+use rankwire::{Comm, Communicator, Cores, Error, Rank};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub async fn run(comm: &Comm, json: bool) -> rankwire::Result<String> {
+    let cores = gather(comm, "cores", &comm.cores()).await?;
+    let launcher = Launcher::detect().map(|launcher| launcher.name);
+    let (version, backend, nodes) =
+        (env!("CARGO_PKG_VERSION"), comm.backend(), comm.topology().nodes());
+    if json {
+        return Ok(serde_json::json!({
+            "version": version,
+            "backend": backend,
+            "launcher": launcher,
+            "ranks": comm.size(),
+            "nodes": nodes,
+            "tag_bound": comm.tag_bound(),
+            "cores": cores,
+            "config": comm.config(),
+        })
+        .to_string());
+    }
+    let config =
+        toml::to_string(comm.config()).map_err(|cause| Error::Config(cause.to_string()))?;
+    Ok(format!(
+        "rankwire   {version}\nbackend    {backend}\nlauncher   {}\nranks      {}\nnodes      {nodes}\ntag bound  {}\ncores      {}\n\n# Settings in force\n{}",
+        launcher.unwrap_or("none"),
+        comm.size(),
+        comm.tag_bound(),
+        describe_cores(comm, &cores),
+        config.trim_end(),
+    ))
+}
+
+/// The cores per rank, and how to get more if most of a node sits idle.
+pub fn describe_cores(comm: &Comm, cores: &[Cores]) -> String {
+    let (least, most) = cores.iter().fold((usize::MAX, 0), |(least, most), cores| {
+        (least.min(cores.rank), most.max(cores.rank))
+    });
+    let each = if least == most {
+        format!("{least} per rank")
+    } else {
+        format!("{least} to {most} per rank")
+    };
+    let mut nodes = vec![(0, 0); comm.topology().nodes()];
+    for (node, cores) in
+        Rank::all(comm.size()).filter_map(|rank| comm.topology().node_of(rank)).zip(cores)
+    {
+        nodes[node] = (nodes[node].0 + cores.rank, cores.node);
+    }
+    match (nodes.iter().find(|(used, all)| used * 2 <= *all), Launcher::detect()) {
+        (Some((used, all)), Some(launcher)) if comm.config().threads == 0 => {
+            format!(
+                "{each}, only {used} of a node's {all}; start more ranks, or use {}",
+                launcher.more_cores
+            )
+        }
+        _ => each,
+    }
+}
+
+/// Every rank's `value`, by rank.
+pub async fn gather<T: Serialize + DeserializeOwned>(
+    comm: &Comm,
+    name: &str,
+    value: &T,
+) -> rankwire::Result<Vec<T>> {
+    let malformed = |cause: serde_json::Error| Error::Malformed(format!("{name}: {cause}"));
+    let (sender, mut receiver) = comm.channel(name)?;
+    let value = serde_json::to_vec(value).map_err(malformed)?;
+    for peer in Rank::all(comm.size()) {
+        sender.send_copy(peer, &value).await?;
+    }
+    sender.finish()?;
+    let mut values = std::collections::BTreeMap::new();
+    while let Some(message) = receiver.recv().await? {
+        values.insert(message.source, serde_json::from_slice(&message.data).map_err(malformed)?);
+    }
+    Ok(values.into_values().collect())
+}

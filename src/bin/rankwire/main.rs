@@ -1,0 +1,89 @@
+//! The `rankwire` command. Every rank runs it, and rank 0 speaks.
+
+mod arguments;
+mod info;
+mod progress;
+mod shuffle;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::Parser;
+use rankwire::comm::Launcher;
+use rankwire::{Comm, Communicator, Config, Error, Rank};
+use tracing_subscriber::EnvFilter;
+
+use self::arguments::{Arguments, Command};
+
+/// Parquet's readers and writers allocate and free large buffers all the time, and the system's
+/// allocator gives each back to the kernel.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+const FAILED: u8 = 1;
+const WRONG_CALL: u8 = 2;
+
+fn main() -> ExitCode {
+    let filter =
+        EnvFilter::builder().with_default_directive(tracing::Level::WARN.into()).from_env_lossy();
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(std::io::stderr)
+        .with_ansi(false)
+        .init();
+
+    let arguments = match Arguments::try_parse() {
+        Ok(arguments) => arguments,
+        // Every rank finds the same fault. If the others failed too, the launcher might kill rank 0
+        // before it has spoken.
+        Err(_) if Launcher::detect().is_some_and(|launcher| launcher.rank > 0) => {
+            return ExitCode::SUCCESS;
+        }
+        Err(error) => error.exit(),
+    };
+    // A config file may be missing on one node only, so the job starts anyway, to agree on that.
+    let config = arguments.config();
+    let program = {
+        let config = config.clone();
+        move |comm: Comm| async move {
+            let result = async {
+                agree_on_config(&comm, config.err()).await?;
+                match arguments.command {
+                    Command::Shuffle(shuffle) => shuffle::run(&comm, shuffle, arguments.json).await,
+                    Command::Info => info::run(&comm, arguments.json).await,
+                }
+            };
+            Ok(conclude(comm.rank(), result.await))
+        }
+    };
+    rankwire::run_with(&config.unwrap_or_else(|_| Config::default()), program)
+        .unwrap_or_else(|error| conclude(Rank(0), Err(error)))
+}
+
+/// Fails on every rank if any has a `problem`.
+async fn agree_on_config(comm: &Comm, problem: Option<Error>) -> rankwire::Result<()> {
+    let problems =
+        info::gather(comm, "config", &problem.map(|problem| problem.to_string())).await?;
+    problems.into_iter().flatten().next().map_or(Ok(()), |problem| Err(Error::Invalid(problem)))
+}
+
+/// Prints the report or the error, on rank 0 only, and gives the exit status.
+fn conclude(rank: Rank, result: rankwire::Result<String>) -> ExitCode {
+    let (status, message) = match result {
+        Ok(_) if rank != Rank(0) => return ExitCode::SUCCESS,
+        Ok(report) => match writeln!(std::io::stdout(), "{report}") {
+            Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
+                (FAILED, format!("cannot print the report: {error}"))
+            }
+            _ => return ExitCode::SUCCESS,
+        },
+        Err(Error::Invalid(cause)) => (WRONG_CALL, cause),
+        Err(Error::Aborted { rank: 0, cause, .. }) => (FAILED, cause),
+        Err(Error::Aborted { rank, cause, .. }) => (FAILED, format!("{cause} (on rank {rank})")),
+        Err(other) => (FAILED, other.to_string()),
+    };
+    if rank == Rank(0) {
+        eprintln!("error: {message}");
+    }
+    status.into()
+}

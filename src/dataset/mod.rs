@@ -1,0 +1,65 @@
+//! Shuffling a dataset of files into one file per partition: the work of `rankwire shuffle`.
+//!
+//! The run is a series of steps. Every rank learns how each step went on every other, so all of
+//! them stop at the same point and with the same error.
+
+mod input;
+mod output;
+mod plan;
+mod run;
+mod schema;
+mod steps;
+mod summary;
+
+use std::path::{Path, PathBuf};
+
+pub use steps::{Control, Progress};
+pub use summary::{PartitionSummary, Summary};
+
+use crate::error::{Error, Result};
+use crate::job::Comm;
+
+/// The most partitions of a dataset. Their numbers have five digits in file names.
+pub const MAX_PARTITIONS: usize = 100_000;
+
+/// The most input files.
+pub const MAX_FILES: usize = 1_000_000;
+
+/// What to shuffle, how, and where to. Paths are on a file system that all ranks share.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct DatasetShuffle {
+    /// Files, and folders to search for files.
+    pub inputs: Vec<PathBuf>,
+    /// The folder to make.
+    pub output: PathBuf,
+    /// The key columns. With none, rows are dealt evenly.
+    pub keys: Vec<String>,
+    /// How many partitions. It must be given with keys, and is otherwise one per rank.
+    pub partitions: Option<usize>,
+    /// Whether to replace an earlier output of rankwire's.
+    pub overwrite: bool,
+}
+
+impl DatasetShuffle {
+    /// Runs the shuffle. Every rank must call it with the same description, and gets the same result.
+    /// A communicator runs one at a time, and each run needs a new `control`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if the description is wrong, and otherwise [`Error::Aborted`] with the
+    /// rank that failed and its cause. The output path is then as it was.
+    ///
+    /// # Cancel safety
+    ///
+    /// Use [`Control::cancel`] to stop a run. If the future is dropped instead, the other ranks get
+    /// an error, and a hidden folder may stay beside the output until the next run.
+    pub async fn run(&self, comm: &Comm, control: &Control) -> Result<Summary> {
+        run::run(self, comm, control).await
+    }
+}
+
+/// Makes an error about `path` from any cause.
+fn at<E: std::fmt::Display>(path: &Path) -> impl FnOnce(E) -> Error + '_ {
+    move |cause| Error::File { path: path.to_owned(), cause: cause.to_string() }
+}

@@ -1,0 +1,261 @@
+//! The steps of a dataset shuffle: list, survey, stage, shuffle, publish.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Instant;
+
+use arrow_schema::TimeUnit;
+use futures::future::join_all;
+use tokio::runtime::Handle;
+
+use super::input::{InputFile, Reader, Survey, check_visible, list};
+use super::output::{
+    ParquetOutput, Record, Staging, Target, check_staging_visible, write_partitions,
+};
+use super::plan::{Piece, divide, pieces};
+use super::schema::Layout;
+use super::steps::{blocking, together};
+use super::{Control, DatasetShuffle, MAX_PARTITIONS, PartitionSummary, Summary};
+use crate::comm::{Communicator, Rank};
+use crate::error::{Error, Result};
+use crate::frame::{FrameInserter, FrameShuffle, Partitioner};
+use crate::job::Comm;
+
+struct Run<'a> {
+    job: &'a DatasetShuffle,
+    comm: &'a Comm,
+    control: &'a Control,
+}
+
+/// All that is worked out before a row moves.
+struct Plan {
+    reader: Arc<Reader>,
+    output: Arc<ParquetOutput>,
+    record: Record,
+    /// This rank's part of the input.
+    share: Vec<Piece>,
+}
+
+pub(super) async fn run(job: &DatasetShuffle, comm: &Comm, control: &Control) -> Result<Summary> {
+    let start = Instant::now();
+    let run = Run { job, comm, control };
+    let (files, partitions) = run.list().await?;
+    let survey = run.survey(&files).await?;
+    let (plan, staging, folder) = run.stage(&files, survey, partitions).await?;
+
+    let published = async {
+        run.step(blocking({
+            let folder = folder.clone();
+            move || check_staging_visible(&folder)
+        }))
+        .await?;
+        let written =
+            run.step(async { Ok((run.shuffle(plan, &folder).await?, comm.cores())) }).await?;
+        let (partitions, cores): (Vec<_>, _) = written.into_iter().unzip();
+        let mut partitions: Vec<PartitionSummary> = partitions.concat();
+        partitions.sort_by_key(|written| written.partition);
+        let (rows, expected) =
+            (partitions.iter().map(|written| written.rows).sum(), control.progress().rows);
+        if rows != expected {
+            return Err(Error::Malformed(format!(
+                "result: {expected} rows were read, and {rows} written"
+            )));
+        }
+        let staging = staging.clone();
+        run.step(blocking(move || staging.map_or(Ok(()), |staging| staging.publish()))).await?;
+        Ok((rows, partitions, cores))
+    };
+    let published = published.await;
+    blocking(move || Ok(drop(staging))).await?;
+    let (rows, partitions, cores) = published?;
+    Ok(Summary {
+        rows,
+        input_files: files.len(),
+        input_bytes: files.iter().map(|file| file.bytes).sum(),
+        output_bytes: partitions.iter().map(|written| written.bytes).sum(),
+        seconds: start.elapsed().as_secs_f64(),
+        largest_partition: partitions
+            .iter()
+            .rev()
+            .max_by_key(|written| written.rows)
+            .copied()
+            .unwrap_or_default(),
+        partitions,
+        cores,
+    })
+}
+
+impl Run<'_> {
+    async fn step<T: serde::Serialize + serde::de::DeserializeOwned>(
+        &self,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<Vec<T>> {
+        together(self.comm, self.control, "rankwire dataset steps", work).await
+    }
+
+    fn leads(&self) -> bool {
+        self.comm.rank() == Rank(0)
+    }
+
+    fn int96(&self) -> TimeUnit {
+        if self.comm.config().int96_nanoseconds {
+            TimeUnit::Nanosecond
+        } else {
+            TimeUnit::Microsecond
+        }
+    }
+
+    /// Rank 0 checks the call and lists the files. Gives them, and the partition count.
+    async fn list(&self) -> Result<(Arc<Vec<InputFile>>, usize)> {
+        let (job, control, leads, ranks) =
+            (self.job.clone(), self.control.clone(), self.leads(), self.comm.size());
+        let call = format!("{job:?} {:?}", self.int96());
+        let listing = blocking(move || {
+            let partitions = job.partition_count(ranks)?;
+            let mut files = Vec::new();
+            if leads {
+                let target = Target::new(&job.output, job.overwrite)?;
+                files = list(&job.inputs, &target.path, &control)?;
+                target.check()?;
+            }
+            Ok((twox_hash::XxHash3_128::oneshot(call.as_bytes()), files, partitions))
+        });
+        let mut listings = self.step(listing).await?;
+        if let Some(rank) = listings.iter().position(|(call, ..)| *call != listings[0].0) {
+            return Err(Error::Invalid(format!(
+                "rank 0 and rank {rank} were called with different arguments"
+            )));
+        }
+        let (_, files, partitions) = listings.swap_remove(0);
+        Ok((Arc::new(files), partitions))
+    }
+
+    /// Each core of each rank looks at a stretch of the files.
+    async fn survey(&self, files: &Arc<Vec<InputFile>>) -> Result<Vec<Survey>> {
+        let (cores, int96) = (self.comm.cores().rank, self.int96());
+        let edge = |core: usize| {
+            files.len() * (self.comm.rank().index() * cores + core) / (self.comm.size() * cores)
+        };
+        let look = |core: usize| {
+            let (files, control, range) =
+                (Arc::clone(files), self.control.clone(), edge(core)..edge(core + 1));
+            blocking(move || {
+                if core == 0 {
+                    check_visible(&files, &control)?;
+                }
+                Survey::of(&files, range, int96, &control)
+            })
+        };
+        let surveys = self.step(async {
+            join_all((0..cores).map(look)).await.into_iter().collect::<Result<Vec<_>>>()
+        });
+        Ok(surveys.await?.into_iter().flatten().collect())
+    }
+
+    /// Every rank makes the same plan. Only if that works does rank 0 touch the file system.
+    async fn stage(
+        &self,
+        files: &Arc<Vec<InputFile>>,
+        surveys: Vec<Survey>,
+        partitions: usize,
+    ) -> Result<(Plan, Option<Arc<Staging>>, PathBuf)> {
+        let (job, files, int96) = (self.job.clone(), Arc::clone(files), self.int96());
+        let (rank, ranks, leads, control) =
+            (self.comm.rank(), self.comm.size(), self.leads(), self.control.clone());
+        let prepare = blocking(move || {
+            let survey = Survey::join(surveys, &files)?;
+            let layout = Arc::new(Layout::new(&survey, &files, true)?);
+            if !job.keys.is_empty() {
+                Partitioner::new(layout.working.clone(), &job.keys, partitions)?;
+            }
+            let output = Arc::new(ParquetOutput::new(Arc::clone(&layout), &files, &job.keys)?);
+            let all = pieces(survey.files.iter().map(|file| &file.groups[..]));
+            control.expect_rows(all.last().map_or(0, |piece| piece.rows_before + piece.rows.end));
+            let share = divide(all, ranks).swap_remove(rank.index());
+            let reader = Arc::new(Reader { files, surveys: survey.files, layout, int96 });
+            let staging =
+                leads.then(|| Target::new(&job.output, job.overwrite)?.stage()).transpose()?;
+            Ok((
+                Plan { reader, output, record: Record::new(&job.keys, partitions), share },
+                staging.map(Arc::new),
+            ))
+        });
+        let mut prepared = None;
+        let folders = self.step(async {
+            let (_, staging) = prepared.insert(prepare.await?);
+            Ok(staging.as_ref().map(|staging| OsString::from(&staging.files)).unwrap_or_default())
+        });
+        let folder = folders.await?.swap_remove(0).into();
+        let (plan, staging) = prepared.expect("the step succeeded on this rank");
+        Ok((plan, staging, folder))
+    }
+
+    async fn shuffle(
+        &self,
+        Plan { reader, output, record, share }: Plan,
+        folder: &Path,
+    ) -> Result<Vec<PartitionSummary>> {
+        let shuffle = FrameShuffle::new("rankwire dataset rows", reader.layout.working.clone());
+        let shuffle = if record.keys.is_empty() {
+            shuffle.numbered(record.partitions)
+        } else {
+            shuffle.by(&record.keys, record.partitions)
+        };
+        let (input, partitions) = shuffle.start(self.comm).await?;
+        let cores = self.comm.cores().rank;
+        let deal_to = record.keys.is_empty().then_some(record.partitions as u32);
+        let readers = divide(share, cores).into_iter().zip(0..).map(|(pieces, sequence)| {
+            let (reader, input, control) =
+                (Arc::clone(&reader), input.with_sequence(sequence), self.control.clone());
+            blocking(move || {
+                feed(&reader, &pieces, &input, deal_to, &control)
+                    .inspect_err(|error| control.fail(error))
+            })
+        });
+        join_all(readers).await.into_iter().collect::<Result<()>>()?;
+        input.finish().await?;
+        write_partitions(partitions, output, folder, &record, cores, self.control).await
+    }
+}
+
+/// Reads `pieces` into the shuffle. Splitting happens on this thread, while the batch is in its cache.
+fn feed(
+    reader: &Reader,
+    pieces: &[Piece],
+    input: &FrameInserter,
+    deal_to: Option<u32>,
+    control: &Control,
+) -> Result<()> {
+    let runtime = Handle::current();
+    reader.read(pieces, |batch, first_row| {
+        control.check()?;
+        let rows = batch.num_rows();
+        match deal_to {
+            None => runtime.block_on(input.insert(batch))?,
+            // By the row's place in the whole input, so the result does not depend on the ranks.
+            Some(partitions) => {
+                let numbers = (0..partitions)
+                    .cycle()
+                    .skip((first_row % u64::from(partitions)) as usize)
+                    .take(rows);
+                runtime.block_on(input.insert_numbered(batch, numbers.collect::<Vec<_>>()))?;
+            }
+        }
+        control.advance(rows as u64, 0);
+        Ok(())
+    })
+}
+
+impl DatasetShuffle {
+    fn partition_count(&self, ranks: usize) -> Result<usize> {
+        let problem = match self.partitions {
+            _ if self.inputs.is_empty() => "no input is given".into(),
+            Some(count @ 1..=MAX_PARTITIONS) => return Ok(count),
+            Some(count) => format!("--partitions is {count}, and must be from 1 to {MAX_PARTITIONS}"),
+            None if self.keys.is_empty() => return Ok(ranks.min(MAX_PARTITIONS)),
+            None => "--key needs --partitions: tables that are to be joined must have the same count, so there is no default".into(),
+        };
+        Err(Error::Invalid(problem))
+    }
+}

@@ -1,0 +1,39 @@
+//! What a finished run reports.
+
+use serde::{Deserialize, Serialize};
+
+use crate::job::Cores;
+
+/// The result of a [`DatasetShuffle`](super::DatasetShuffle).
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Summary {
+    /// How many rows were read, and written.
+    pub rows: u64,
+    /// How many files were read.
+    pub input_files: usize,
+    /// Their size on disk.
+    pub input_bytes: u64,
+    /// The size of the output on disk.
+    pub output_bytes: u64,
+    /// The time from the call to the publishing of the output.
+    pub seconds: f64,
+    /// The partition with the most rows.
+    pub largest_partition: PartitionSummary,
+    /// Every partition, in order.
+    pub partitions: Vec<PartitionSummary>,
+    /// The cores of each rank.
+    pub cores: Vec<Cores>,
+}
+
+/// One output file.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PartitionSummary {
+    /// The partition's number.
+    pub partition: usize,
+    /// Its rows.
+    pub rows: u64,
+    /// The size of its file.
+    pub bytes: u64,
+}
