@@ -67,7 +67,11 @@ pub(super) async fn run(job: &DatasetShuffle, comm: &Comm, control: &Control) ->
         Ok((rows, partitions, cores))
     };
     let published = published.await;
-    blocking(move || Ok(drop(staging))).await?;
+    let clear_up = move || {
+        drop(staging);
+        Ok(())
+    };
+    blocking(clear_up).await?;
     let (rows, partitions, cores) = published?;
     Ok(Summary {
         rows,

@@ -1,0 +1,30 @@
+//! The Rust side of `scripts/bench`, which starts it under `mpiexec` with the name of a case.
+//!
+//! A case times rankwire and hand-written MPI in turn, and rank 0 prints one JSON object for it.
+
+mod bytes;
+mod frames;
+mod p2p;
+mod peer;
+mod timing;
+
+fn main() {
+    let arguments: Vec<String> =
+        std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
+    if arguments.is_empty() {
+        return println!("run scripts/bench");
+    }
+    rankwire::run(|comm| async move {
+        match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+            ["latency_8b"] => p2p::latency(&comm).await,
+            ["bandwidth_1mib"] => p2p::bandwidth(&comm, "bandwidth_1mib", 1 << 20, 16).await,
+            ["bandwidth_64mib"] => p2p::bandwidth(&comm, "bandwidth_64mib", 64 << 20, 1).await,
+            ["probe_64mib"] => p2p::probe(&comm).await,
+            ["overlap"] => p2p::overlap(&comm).await,
+            ["idle"] => p2p::idle(&comm).await,
+            ["bytes"] => bytes::shuffle(&comm).await,
+            ["frames", rest @ ..] => frames::serve(&comm, rest).await,
+            other => Err(format!("no case {other:?}").into()),
+        }
+    });
+}

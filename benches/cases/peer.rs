@@ -1,0 +1,41 @@
+//! Hand-written MPI on `MPI_COMM_WORLD`, through the `mpi` crate's thin safe calls.
+
+use mpi::collective::SystemOperation;
+use mpi::topology::SimpleCommunicator;
+use mpi::traits::*;
+
+pub fn world() -> SimpleCommunicator {
+    SimpleCommunicator::world()
+}
+
+pub fn barrier() {
+    world().barrier();
+}
+
+pub fn max(value: f64) -> f64 {
+    let mut most = 0.0;
+    world().all_reduce_into(&value, &mut most, SystemOperation::max());
+    most
+}
+
+pub fn sum(value: u64) -> u64 {
+    let mut total = 0;
+    world().all_reduce_into(&value, &mut total, SystemOperation::sum());
+    total
+}
+
+/// Rank 0 sends all `buffers` at once, and rank 1 receives them so. `meanwhile` runs before the wait.
+pub fn transfer(buffers: &mut [Vec<u8>], meanwhile: impl FnOnce()) {
+    let world = world();
+    let other = world.process_at_rank(1 - world.rank());
+    mpi::request::multiple_scope(buffers.len(), |scope, requests| {
+        for buffer in buffers {
+            requests.add(match world.rank() {
+                0 => other.immediate_send(scope, &buffer[..]),
+                _ => other.immediate_receive_into(scope, &mut buffer[..]),
+            });
+        }
+        meanwhile();
+        requests.wait_all(&mut Vec::new());
+    });
+}

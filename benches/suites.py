@@ -1,0 +1,30 @@
+"""The cases of each suite."""
+
+from collections.abc import Callable, Iterator
+
+import tables
+from harness import OVER_TCP, Bench, Result
+
+Case = Callable[[Bench], Iterator[Result]]
+
+
+def rust(case: str, ranks: int = 2, env: dict[str, str] | None = None) -> Case:
+    return lambda bench: bench.rust(case, ranks, env)
+
+
+SUITES: dict[str, dict[str, Case]] = {
+    "shuffle": {
+        "lineitem_memory": tables.lineitem_memory,
+        "lineitem_files": tables.lineitem_files,
+        "bytes": rust("bytes"),
+        "scaling": tables.scaling,
+    },
+    "p2p": {
+        "latency_8b": rust("latency_8b"),
+        "bandwidth_1mib": rust("bandwidth_1mib"),
+        "bandwidth_64mib": rust("bandwidth_64mib"),
+        "probe_64mib": rust("probe_64mib"),
+        "overlap": rust("overlap", env=OVER_TCP),
+        "idle": rust("idle"),
+    },
+}
