@@ -12,6 +12,14 @@ def rust(case: str, ranks: int = 2, env: dict[str, str] | None = None) -> Case:
     return lambda bench: bench.rust(case, ranks, env)
 
 
+def without_single_copy(bench: Bench) -> Iterator[Result]:
+    """As in a container that forbids single-copy transfers, where both ranks must keep driving."""
+    for found in bench.rust(
+        "bandwidth_64mib", env={"OMPI_MCA_btl_vader_single_copy_mechanism": "none"}
+    ):
+        yield found | {"case": "bandwidth_64mib_no_cma"}
+
+
 SUITES: dict[str, dict[str, Case]] = {
     "shuffle": {
         "lineitem_memory": tables.lineitem_memory,
@@ -23,6 +31,7 @@ SUITES: dict[str, dict[str, Case]] = {
         "latency_8b": rust("latency_8b"),
         "bandwidth_1mib": rust("bandwidth_1mib"),
         "bandwidth_64mib": rust("bandwidth_64mib"),
+        "bandwidth_64mib_no_cma": without_single_copy,
         "probe_64mib": rust("probe_64mib"),
         "overlap": rust("overlap", env=OVER_TCP),
         "idle": rust("idle"),

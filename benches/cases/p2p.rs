@@ -178,7 +178,7 @@ pub async fn overlap(comm: &Comm) -> Outcome {
     Ok(())
 }
 
-/// Rank 1 waits for a message, while rank 0 is quiet and then asks.
+/// Rank 1 waits for a message, with a large send open too, while rank 0 is quiet and then asks.
 pub async fn idle(comm: &Comm) -> Outcome {
     let cpu_seconds = || {
         let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
@@ -194,6 +194,7 @@ pub async fn idle(comm: &Comm) -> Outcome {
             comm.send(Rank(1), TAG, "ready?".into()).await?;
             let share = comm.recv_from(Rank(1), TAG).await?;
             answers.push(start.elapsed().as_secs_f64());
+            comm.recv_any(Tag(2)).await?;
             shares.push(bytemuck::pod_read_unaligned(share.data()));
         } else {
             let measure = async {
@@ -202,8 +203,10 @@ pub async fn idle(comm: &Comm) -> Outcome {
                 tokio::time::sleep(Duration::from_millis(300)).await;
                 (cpu_seconds() - used) / start.elapsed().as_secs_f64()
             };
+            let open = comm.send(Rank(0), Tag(2), vec![0_u8; 1 << 20].into());
             let (asked, share) = tokio::join!(comm.recv_from(Rank(0), TAG), measure);
             comm.send(asked?.peer, TAG, vec![share].into()).await?;
+            open.await?;
         }
     }
     if comm.rank() == Rank(0) {

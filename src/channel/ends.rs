@@ -4,8 +4,10 @@ use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
 
 use futures::{Stream, TryStreamExt};
+use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::task::coop;
 
@@ -62,14 +64,24 @@ pub struct Sender(Arc<Sending>);
 struct Sending {
     end: End,
     room: Arc<Notify>,
-    /// Set when something was offered. The next send yields first, so that the router, which may
-    /// share its thread, can hear the answer.
+    /// Set when the next send is to yield first, so that the router can hear the answers to our
+    /// offers. It may share the sender's thread.
     should_yield: AtomicBool,
+    last_yield: Mutex<Instant>,
 }
+
+/// A sender that makes its messages slowly yields after each offer. A fast one fills its credit
+/// first, or else the router's long turns would leave the peer with one offer at a time.
+const YIELD_EVERY: Duration = Duration::from_micros(50);
 
 impl Sender {
     pub(super) fn new(end: End, room: Arc<Notify>) -> Self {
-        Self(Arc::new(Sending { end, room, should_yield: false.into() }))
+        Self(Arc::new(Sending {
+            end,
+            room,
+            should_yield: false.into(),
+            last_yield: Mutex::new(Instant::now()),
+        }))
     }
 
     /// Sends a message of any size. It waits while `to` is too far behind with reading, and
@@ -142,11 +154,14 @@ impl Sender {
         to: Rank,
         mut send: impl FnMut(&mut Link, &mut Port) -> bool,
     ) -> Result<()> {
-        let Sending { end, should_yield, .. } = &*self.0;
+        let Sending { end, should_yield, last_yield, .. } = &*self.0;
         check_address(end.router.backend(), Some(to), FRAMES)?;
         if should_yield.load(Ordering::Relaxed) {
             should_yield.store(false, Ordering::Relaxed);
-            crate::runtime::requeue().await;
+            if last_yield.lock().elapsed() >= YIELD_EVERY {
+                crate::runtime::requeue().await;
+                *last_yield.lock() = Instant::now();
+            }
         }
         self.until(|channel, port| {
             let link = channel.open_link(port, to)?;

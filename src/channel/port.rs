@@ -1,8 +1,9 @@
 //! What all channels of a rank share: the backend, both credit pools and the tags on loan.
 
 use std::collections::VecDeque;
+use std::pin::Pin;
 use std::sync::Arc;
-use std::task::Waker;
+use std::task::{Context, Poll, Waker};
 
 use super::credit::Credit;
 use super::wire::{ChannelId, Record};
@@ -24,7 +25,7 @@ pub(super) struct Port {
     /// How many bytes of frames a link may send ahead of its reader without asking.
     pub window: usize,
     /// Transfers for the router's task to watch.
-    pub started: Vec<(Purpose, Request)>,
+    pub started: Vec<Transfer>,
     /// Links that have sent since the router's task last ran.
     pub busy: Vec<(ChannelId, Rank)>,
     /// Channels that have an offer to accept and found no free tag.
@@ -41,6 +42,17 @@ pub(super) enum Purpose {
     Frame,
     PayloadOut { channel: ChannelId, peer: Rank, charge: usize },
     PayloadIn { channel: ChannelId, item: u64, tag: Tag, charge: usize },
+}
+
+/// A request that remembers its purpose.
+pub(super) struct Transfer(Purpose, Request);
+
+impl Future for Transfer {
+    type Output = (Purpose, Outcome);
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        Pin::new(&mut self.1).poll(cx).map(|outcome| (self.0, outcome))
+    }
 }
 
 impl Port {
@@ -85,7 +97,7 @@ impl Port {
     }
 
     pub fn watch(&mut self, purpose: Purpose, request: Request) {
-        self.started.push((purpose, request));
+        self.started.push(Transfer(purpose, request));
         self.wake();
     }
 

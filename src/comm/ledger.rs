@@ -107,10 +107,23 @@ impl<H> Ledger<H> {
         waker
     }
 
-    /// Whether the ticket stands for a receive that has no message yet.
+    /// What the ticket is waiting for, if it stands for a receive that has no message yet.
     #[cfg(feature = "mpi")]
-    pub fn is_waiting(&self, ticket: Ticket) -> bool {
-        matches!(ticket.into(), Entry::Receive(key) if self.mailbox.is_waiting(key))
+    pub fn awaited(&self, ticket: Ticket) -> Option<Pattern> {
+        if let Entry::Receive(key) = ticket.into() { self.mailbox.awaited(key) } else { None }
+    }
+
+    /// See [`Mailbox::take_directly`].
+    #[cfg(feature = "mpi")]
+    #[inline]
+    pub fn take_directly(
+        &mut self,
+        ticket: Ticket,
+        envelope: Envelope,
+        data: &[u8],
+    ) -> Option<Outcome> {
+        let Entry::Receive(key) = ticket.into() else { return None };
+        self.mailbox.take_directly(key, envelope, data)
     }
 
     /// Where the ticket's waker is kept.

@@ -78,6 +78,12 @@ pub trait Driver: Send + Sync + 'static {
     /// Makes what progress it can without waiting.
     fn drive(&self) {}
 
+    /// The same for the sake of one transfer, and then [`take`](Self::take).
+    fn test(&self, ticket: Ticket) -> Option<Outcome> {
+        self.drive();
+        self.take(ticket)
+    }
+
     /// The request was dropped. A send must still be delivered, and a receive's message must go to
     /// the next receive that matches.
     fn release(&self, ticket: Ticket);
@@ -130,10 +136,7 @@ impl Request {
 
     /// The same, after making what progress needs no waiting.
     pub(crate) fn test(&mut self) -> Option<Outcome> {
-        self.resolve(|driver, ticket| {
-            driver.drive();
-            driver.take(ticket)
-        })
+        self.resolve(|driver, ticket| driver.test(ticket))
     }
 
     #[inline]

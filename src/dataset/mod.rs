@@ -61,5 +61,9 @@ impl DatasetShuffle {
 
 /// Makes an error about `path` from any cause.
 fn at<E: std::fmt::Display>(path: &Path) -> impl FnOnce(E) -> Error + '_ {
-    move |cause| Error::File { path: path.to_owned(), cause: cause.to_string() }
+    // The `parquet` crate wraps its errors in these, sometimes several deep.
+    let plain = |cause: String| {
+        cause.replace("Parquet argument error: ", "").replace("Parquet error: ", "")
+    };
+    move |cause| Error::File { path: path.to_owned(), cause: plain(cause.to_string()) }
 }

@@ -79,7 +79,8 @@ impl Partitioner {
         for (partition, chunk) in
             chunk::split(&self.schema, std::slice::from_ref(batch), numbers, parts.len(), allocate)?
         {
-            parts[partition] = chunk::decode(&self.schema, chunk)?;
+            // SAFETY: `split` has just made it.
+            parts[partition] = unsafe { chunk::decode_own(&self.schema, chunk) }?;
         }
         Ok(parts)
     }

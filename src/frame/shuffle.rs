@@ -1,13 +1,13 @@
 //! Describing and starting a frame shuffle, and reading its partitions.
 
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
 use futures::{Stream, StreamExt};
 
-use super::chunk::decode;
+use super::chunk::{decode, decode_own};
 use super::inserter::{FrameInserter, Routing};
 use super::partitioner::Partitioner;
 use crate::comm::Communicator;
@@ -146,8 +146,13 @@ impl Stream for FramePartition {
     type Item = Result<RecordBatch>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        self.chunks
-            .poll_next_unpin(cx)
-            .map(|next| next.map(|chunk| decode(&self.schema, chunk?.data)))
+        let Some(chunk) = ready!(self.chunks.poll_next_unpin(cx)?) else {
+            return Poll::Ready(None);
+        };
+        if !chunk.stayed {
+            return Poll::Ready(Some(decode(&self.schema, chunk.data)));
+        }
+        // SAFETY: only this shuffle's `FrameInserter` holds the inserter that it came from.
+        Poll::Ready(Some(unsafe { decode_own(&self.schema, chunk.data) }))
     }
 }

@@ -1,7 +1,8 @@
 //! How many bytes the rows of an array need, as against how many its buffers keep alive.
 
 use arrow_array::cast::AsArray;
-use arrow_array::{Array, OffsetSizeTrait, RecordBatch};
+use arrow_array::types::ByteViewType;
+use arrow_array::{Array, GenericByteViewArray, OffsetSizeTrait, RecordBatch};
 use arrow_schema::DataType;
 
 /// About how many bytes the batch's rows take once they are copied out of their parents.
@@ -20,8 +21,8 @@ pub(super) fn array_size(array: &dyn Array) -> usize {
         DataType::LargeUtf8 => spanned(array.as_string::<i64>().offsets(), |_, len| len),
         DataType::Binary => spanned(array.as_binary::<i32>().offsets(), |_, len| len),
         DataType::LargeBinary => spanned(array.as_binary::<i64>().offsets(), |_, len| len),
-        DataType::Utf8View => 16 * rows + array.as_string_view().total_buffer_bytes_used(),
-        DataType::BinaryView => 16 * rows + array.as_binary_view().total_buffer_bytes_used(),
+        DataType::Utf8View => views_size(array.as_string_view()),
+        DataType::BinaryView => views_size(array.as_binary_view()),
         DataType::FixedSizeBinary(width) => rows * *width as usize,
         DataType::List(_) => {
             list_size(array.as_list::<i32>().offsets(), array.as_list::<i32>().values())
@@ -63,4 +64,10 @@ fn spanned<O: OffsetSizeTrait>(offsets: &[O], size: impl FnOnce(usize, usize) ->
 
 fn list_size<O: OffsetSizeTrait>(offsets: &[O], elements: &dyn Array) -> usize {
     spanned(offsets, |start, len| array_size(&elements.slice(start, len)))
+}
+
+/// Views are only read if their text is so large that they may be using just a part of it.
+fn views_size<T: ByteViewType + ?Sized>(views: &GenericByteViewArray<T>) -> usize {
+    let text: usize = views.data_buffers().iter().map(|buffer| buffer.len()).sum();
+    16 * views.len() + if text <= 64 * views.len() { text } else { views.total_buffer_bytes_used() }
 }

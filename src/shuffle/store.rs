@@ -21,6 +21,9 @@ pub struct Chunk {
     pub sequence: u64,
     /// Its bytes.
     pub data: Buffer,
+    /// Whether these are the very bytes that this rank inserted.
+    #[cfg_attr(not(feature = "arrow"), expect(dead_code))]
+    pub(crate) stayed: bool,
     call: u64,
 }
 
@@ -81,7 +84,7 @@ impl Store {
 
     /// Stores a chunk from another rank.
     pub fn add(&self, source: Rank, place: Place, data: Buffer) -> Result<()> {
-        self.state.lock().add(source, place, data)
+        self.state.lock().add(source, place, data, false)
     }
 
     /// Stores a chunk that this rank inserts for itself.
@@ -91,7 +94,7 @@ impl Store {
         if state.sealed {
             return Err(Error::Finished { name: self.name.clone() });
         }
-        state.add(rank, place, data)
+        state.add(rank, place, data, true)
     }
 
     pub fn seal(&self) {
@@ -161,6 +164,7 @@ impl State {
         source: Rank,
         Place { partition, sequence, call }: Place,
         data: Buffer,
+        stayed: bool,
     ) -> Result<()> {
         let Some(shelf) = self.shelves.get_mut(&partition) else {
             return Err(Error::Malformed(format!(
@@ -168,7 +172,7 @@ impl State {
             )));
         };
         if let Some(shelf) = shelf {
-            shelf.chunks.push_back(Chunk { source, sequence, data, call });
+            shelf.chunks.push_back(Chunk { source, sequence, data, stayed, call });
             if shelf.order == Order::Arrival {
                 shelf.reader.take().into_iter().for_each(Waker::wake);
             }

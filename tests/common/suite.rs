@@ -112,7 +112,8 @@ pub fn trials(modules: &[&[Case]], config: &Config) -> Vec<Trial> {
         trials.push(Trial::test(format!("{module}::mpi::{size}_ranks"), move || {
             let mut job = crate::launch::mpiexec(size, std::env::current_exe()?);
             let output = crate::launch::finish(job.args(["--as-rank", module]));
-            let printed = crate::launch::printed(&output);
+            let printed =
+                String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
             let passed =
                 output.status.success() && printed.matches("all cases passed").count() == size;
             if passed { Ok(()) } else { Err(printed.into()) }

@@ -133,7 +133,7 @@ impl<H> Mailbox<H> {
 
     /// Enters a message that has been matched but not yet moved.
     pub fn announce(&mut self, envelope: Envelope, len: usize, handle: H) -> Option<Fetch<H>> {
-        self.enter(envelope, len, Body::Announced(handle), None)
+        self.enter(envelope, len, Body::Announced(handle))
     }
 
     /// Ends a [`Fetch`]. `buffer` must be the one that it lent, if it lent one.
@@ -241,19 +241,13 @@ impl<H> Mailbox<H> {
         self.closed.as_ref()
     }
 
-    fn enter(
-        &mut self,
-        envelope: Envelope,
-        len: usize,
-        body: Body<H>,
-        lender: Option<Key>,
-    ) -> Option<Fetch<H>> {
+    fn enter(&mut self, envelope: Envelope, len: usize, body: Body<H>) -> Option<Fetch<H>> {
         self.clock += 1;
         let lane = self.lanes.entry(envelope).or_insert_with(|| {
             let new = || Lane { messages: VecDeque::new(), claims: VecDeque::new(), moving: 0 };
             self.spare_lanes.pop().unwrap_or_else(new)
         });
-        lane.messages.push_back(Message { number: self.clock, len, body, lender });
+        lane.messages.push_back(Message { number: self.clock, len, body, lender: None });
         self.offer(MessageId { envelope, number: self.clock })
     }
 
@@ -329,20 +323,23 @@ impl<H> Mailbox<H> {
     /// Enters a copy of a message that has already arrived, or the error that it was lost to.
     pub fn deliver(&mut self, envelope: Envelope, message: Result<&[u8]>) {
         let len = message.as_ref().map_or(0, |data| data.len());
-        let heir = self.heir(envelope).map(|key| (key, &mut self.receives[key].target));
-        let mut lender = None;
-        let copy = message.and_then(|data| match heir {
-            Some((key, target)) => match target.lend(self.clock + 1, len) {
-                Some(mut buffer) => {
-                    lender = Some(key);
-                    buffer[..len].copy_from_slice(data);
-                    Ok(buffer.freeze())
-                }
-                None => self.memory.copy(data),
-            },
-            None => self.memory.copy(data),
-        });
-        self.enter(envelope, len, copy.into(), lender);
+        self.enter(envelope, len, message.and_then(|data| self.memory.copy(data)).into());
+    }
+
+    /// Ends a waiting receive with the message that is next for it, if that fits its buffer. This
+    /// is [`deliver`](Self::deliver) and [`take`](Self::take) in one, without a lane in between.
+    #[inline]
+    pub fn take_directly(
+        &mut self,
+        key: Key,
+        Envelope { peer, tag }: Envelope,
+        data: &[u8],
+    ) -> Option<Outcome> {
+        let mut buffer = self.receives[key].target.lend(0, data.len())?;
+        self.stop_waiting(key);
+        self.receives.remove(key);
+        buffer[..data.len()].copy_from_slice(data);
+        Some(Ok(Completion { peer, tag, len: data.len(), buffer: buffer.freeze() }))
     }
 
     /// How many different patterns receives are waiting on.
@@ -355,9 +352,13 @@ impl<H> Mailbox<H> {
         self.waiting.get_index(index).map(|(pattern, _)| *pattern)
     }
 
-    /// Whether the receive is still open and has no claim.
-    pub fn is_waiting(&self, key: Key) -> bool {
-        self.receives.get(key).is_some_and(|receive| receive.claim.is_none())
+    /// The receive's pattern, if it is still waiting for a message.
+    pub fn awaited(&self, key: Key) -> Option<Pattern> {
+        let waiting = self
+            .receives
+            .get(key)
+            .filter(|receive| receive.claim.is_none() && self.closed.is_none());
+        waiting.map(|receive| receive.pattern)
     }
 
     /// Whether a receive is waiting on exactly `pattern`.

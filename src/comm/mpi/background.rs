@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle, Thread};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -61,24 +61,25 @@ impl Background {
     }
 
     fn run(&self) {
-        let mut engines = Vec::new();
+        let (mut engines, mut last_round) = (Vec::new(), Duration::ZERO);
         loop {
             let stopping = self.stopping.load(Ordering::Acquire);
             engines.extend(self.engines.lock().iter().cloned());
             if stopping && engines.is_empty() {
                 return;
             }
-            let mut pause = self.idle_poll;
+            let (mut pause, start) = (self.idle_poll, Instant::now());
             for engine in engines.drain(..) {
                 if stopping {
                     engine.begin_close(Leftovers::Report);
                 }
-                pause = pause.min(engine.attend().unwrap_or_else(|| {
+                pause = pause.min(engine.attend(last_round).unwrap_or_else(|| {
                     self.engines.lock().retain(|other| !Arc::ptr_eq(other, &engine));
                     engine.announce_closed();
                     Duration::ZERO
                 }));
             }
+            last_round = start.elapsed();
             // The launcher may have bound all our threads to one core, so this never just spins.
             if pause.is_zero() { thread::yield_now() } else { thread::park_timeout(pause) }
         }

@@ -28,8 +28,17 @@ const WHILE_DRIVEN: Duration = Duration::from_millis(1);
 /// It pauses for this share of the time that MPI has been quiet, so it adds about 3% to any wait.
 const PAUSE_SHARE: u32 = 32;
 
-/// MPI does not say that a transfer is advancing, but a test that takes this long has moved bytes.
-const WORKING_TEST: Duration = Duration::from_micros(4);
+/// How long the background thread watches for signs that a transfer is advancing.
+const WATCH: Duration = Duration::from_micros(12);
+
+/// The first tests after a pause are slow anyway, on caches that have cooled.
+const COLD_TESTS: u32 = 3;
+
+/// A round that took this long has moved bytes, whichever communicator's test did the moving.
+const LONG_ROUND: Duration = Duration::from_micros(100);
+
+/// It keeps driving for at least this long after the last sign.
+const MOMENTUM: Duration = Duration::from_micros(300);
 
 pub(super) struct Engine {
     pub rank: Rank,
@@ -47,6 +56,8 @@ struct State {
     /// The count of events when the clock was last read, and the time when it last changed.
     seen: u64,
     quiet_since: Instant,
+    /// What a test costs when it has nothing to do.
+    quickest_test: Duration,
     /// Whether a task has driven since the background thread last looked, and may go on.
     driven: bool,
     /// Whether the background thread is inside a long call.
@@ -79,10 +90,40 @@ impl State {
 
     /// Does nothing once the communicator has closed, as nothing is live or waiting then.
     #[inline]
-    fn step(&mut self) {
+    fn step<R>(&mut self, step: impl FnOnce(&mut Transfers) -> R) -> R {
+        let result = step(&mut self.transfers);
         self.driven = true;
-        self.transfers.step();
         self.ring |= !self.transfers.bulk.is_empty();
+        result
+    }
+
+    /// Tests for a moment. MPI does not say that a transfer is advancing, and many transports move
+    /// only a few fragments per test, so pausing would throttle them. But a test that copies a
+    /// fragment takes several times as long as one that finds nothing to do.
+    fn bytes_are_flowing(&mut self) -> bool {
+        let (start, before) = (Instant::now(), self.transfers.events);
+        let (mut last, mut tests, mut long_tests) = (start, 0, 0);
+        while (last - start < WATCH || tests < COLD_TESTS + 2) && self.transfers.events == before {
+            self.transfers.step();
+            let now = Instant::now();
+            let took = now - std::mem::replace(&mut last, now);
+            self.quickest_test = self.quickest_test.min(took);
+            let usual = 3 * self.quickest_test
+                + Duration::from_nanos(500)
+                + self.transfers.idle_test_time();
+            tests += 1;
+            long_tests += u32::from(tests > COLD_TESTS && took > usual);
+        }
+        // One long test may be an interrupt.
+        long_tests >= 2
+    }
+
+    /// Asks the background thread to drive from now on.
+    #[inline]
+    fn hand_over_if(&mut self, wanted: bool) {
+        if wanted {
+            (self.driven, self.ring) = (false, true);
+        }
     }
 
     #[inline]
@@ -116,6 +157,7 @@ impl Engine {
             splits: 0,
             seen: 0,
             quiet_since: Instant::now(),
+            quickest_test: WATCH,
             driven: false,
             copying: false,
             spinner: None,
@@ -144,7 +186,7 @@ impl Engine {
     #[inline]
     pub fn send(self: &Arc<Self>, envelope: Envelope, data: Buffer) -> Request {
         let started = self.with(|state| {
-            state.ring |= data.len() > BULK_BYTES;
+            state.hand_over_if(data.len() > BULK_BYTES);
             // An answer is likely, and a parked receive would hear of it late.
             state.rouse();
             state.transfers.send(envelope, data)
@@ -158,7 +200,7 @@ impl Engine {
             if let Some(error) = state.transfers.ledger.mailbox.closed() {
                 return Request::failed(error.clone(), into.map(BufferMut::freeze));
             }
-            state.ring |= into.as_ref().is_some_and(|into| into.len() > BULK_BYTES);
+            state.hand_over_if(into.as_ref().is_some_and(|into| into.len() > BULK_BYTES));
             Request::pending(Arc::clone(self) as _, state.transfers.receive(pattern, into))
         })
     }
@@ -199,7 +241,8 @@ impl Engine {
     }
 
     /// The background thread's turn. Gives how long it may pause, or `None` once closed.
-    pub fn attend(&self) -> Option<Duration> {
+    /// `last_round` is how long its last turn over all communicators took.
+    pub fn attend(&self, last_round: Duration) -> Option<Duration> {
         while let Some(bulk) = self.with(|state| {
             let bulk = state.transfers.bulk.pop_front();
             state.copying = bulk.is_some();
@@ -216,20 +259,19 @@ impl Engine {
             }
             state.spinner = None;
             let before = state.transfers.events;
-            state.transfers.step();
+            state.transfers.sweep();
             if state.transfers.is_moving() {
-                // The first test was slow anyway, on caches that cooled during the pause.
-                let start = Instant::now();
+                let flowing = state.bytes_are_flowing() || last_round > LONG_ROUND;
+                state.transfers.events += u64::from(flowing);
+            } else if state.transfers.is_busy() || state.transfers.ledger.mailbox.patterns() > 0 {
+                // A message that has arrived can need two tests to show.
                 state.transfers.step();
-                state.transfers.events +=
-                    u64::from(start.elapsed() > WORKING_TEST + state.transfers.idle_test_time());
-            } else if state.transfers.ledger.mailbox.patterns() == 0 {
+            } else {
                 // MPI may still hold bytes of sends that it has reported as complete.
                 state.transfers.peek();
             }
             let quiet = state.quiet_for();
-            let advancing =
-                state.transfers.is_moving() && quiet < self.spin.max(PAUSE_SHARE * WORKING_TEST);
+            let advancing = state.transfers.is_moving() && quiet < self.spin.max(MOMENTUM);
             let more =
                 state.transfers.events != before && state.transfers.ledger.mailbox.woken.is_empty();
             Some(if advancing || more {
@@ -288,19 +330,18 @@ impl Driver for Engine {
         self.with(|state| {
             previous = state.transfers.ledger.waker(ticket).take();
             let lively = state.transfers.events != state.seen && !self.spin.is_zero();
-            let mut tests = if lively { BURST } else { 1 };
-            loop {
-                if let Some(outcome) = state.transfers.ledger.take(ticket) {
-                    state.leave(ticket);
-                    return Poll::Ready(outcome);
-                }
-                if tests == 0 {
+            let (before, mut outcome) =
+                (state.transfers.events, state.transfers.ledger.take(ticket));
+            for _ in 0..if lively { BURST } else { 1 } {
+                // Once something else has happened, its task should get its turn.
+                if outcome.is_some() || state.transfers.events != before {
                     break;
                 }
-                let before = state.transfers.events;
-                state.step();
-                // Once something else has happened, its task should get its turn.
-                tests = if state.transfers.events == before { tests - 1 } else { 0 };
+                outcome = state.step(|transfers| transfers.step_for(ticket));
+            }
+            if let Some(outcome) = outcome {
+                state.leave(ticket);
+                return Poll::Ready(outcome);
             }
             *state.transfers.ledger.waker(ticket) = Some(cx.waker().clone());
 
@@ -329,7 +370,14 @@ impl Driver for Engine {
 
     fn drive(&self) {
         // A message that has arrived can need two probes to show.
-        self.with(|state| (0..2).for_each(|_| state.step()));
+        self.with(|state| (0..2).for_each(|_| state.step(Transfers::step)));
+    }
+
+    fn test(&self, ticket: Ticket) -> Option<Outcome> {
+        self.with(|state| {
+            let outcome = (0..2).find_map(|_| state.step(|transfers| transfers.step_only(ticket)));
+            outcome.inspect(|_| state.leave(ticket))
+        })
     }
 
     fn release(&self, ticket: Ticket) {
@@ -337,7 +385,7 @@ impl Driver for Engine {
             state.leave(ticket);
             let waker = state.transfers.ledger.release(ticket);
             // That may also have passed a message to a receive that is posted.
-            state.transfers.withdraw(|ledger, _, ticket| !ledger.is_waiting(ticket));
+            state.transfers.withdraw(|ledger, _, ticket| ledger.awaited(ticket).is_none());
             waker
         });
     }

@@ -121,8 +121,8 @@ impl Transfers {
 
     /// A generous guess at how long a step spends on looking at requests and patterns alone.
     pub fn idle_test_time(&self) -> std::time::Duration {
-        let probes = self.ledger.mailbox.patterns().min(STEP_PROBES);
-        std::time::Duration::from_nanos(20 * self.live.len() as u64 + 500 * probes as u64)
+        let probes = self.ledger.mailbox.patterns().min(FEW_PATTERNS);
+        std::time::Duration::from_nanos(20 * self.live.len() as u64 + 100 * probes as u64)
     }
 
     /// Gives the outcome if the send ends at once, and otherwise its ticket.
@@ -216,17 +216,50 @@ impl Transfers {
     }
 
     /// Completes what has finished, and looks for the messages that receives wait for.
-    #[inline]
     pub fn step(&mut self) {
+        self.reap(None);
+        self.search();
+    }
+
+    /// The same, but looks for other messages only if the ticket's is not there. Gives its outcome.
+    #[inline]
+    pub fn step_for(&mut self, ticket: Ticket) -> Option<Outcome> {
+        let before = self.events;
+        self.step_only(ticket).or_else(|| {
+            let others =
+                self.ledger.mailbox.patterns() > usize::from(self.ledger.awaited(ticket).is_some());
+            (others && self.events == before).then(|| self.search())?;
+            self.ledger.take(ticket)
+        })
+    }
+
+    /// Completes what has finished, looks for the ticket's message, and gives its outcome.
+    #[inline]
+    pub fn step_only(&mut self, ticket: Ticket) -> Option<Outcome> {
+        self.reap(Some(ticket)).or_else(|| {
+            if let Some(pattern) = self.ledger.awaited(ticket) {
+                self.probe(pattern, &mut Budget::new());
+            }
+            self.ledger.take(ticket)
+        })
+    }
+
+    /// Gives the outcome of `wanted`, if that is a posted receive that has just completed.
+    #[inline]
+    fn reap(&mut self, wanted: Option<Ticket>) -> Option<Outcome> {
+        let mut outcome = None;
         if self.live.len() > 0 {
             let called = self.live.test_some(&mut self.done);
             self.vital(called, "MPI_Testsome");
             while let Some((live, status, result)) = self.done.pop() {
-                self.complete(live, &status, result);
+                outcome = self.complete(live, &status, result, wanted).or(outcome);
             }
         }
-        let patterns = self.ledger.mailbox.patterns();
-        let mut budget = Budget { probes: STEP_PROBES, bytes: BULK_BYTES };
+        outcome
+    }
+
+    fn search(&mut self) {
+        let (patterns, mut budget) = (self.ledger.mailbox.patterns(), Budget::new());
         if patterns > FEW_PATTERNS {
             // One look shows whether anything is there, and often what.
             let Some(oldest) = self.peek() else { return };
@@ -237,12 +270,26 @@ impl Transfers {
                 }
             }
         }
-        for _ in 0..patterns {
+        // Each probe searches all unmatched messages, so a step tries only a few more.
+        for _ in 0..patterns.min(FEW_PATTERNS) {
             self.cursor =
                 if self.cursor + 1 < self.ledger.mailbox.patterns() { self.cursor + 1 } else { 0 };
             match self.ledger.mailbox.pattern(self.cursor) {
                 Some(pattern) if !budget.is_spent() => self.probe(pattern, &mut budget),
                 _ => break,
+            }
+        }
+    }
+
+    /// Steps often enough to probe for many patterns, for a caller that steps seldom.
+    pub fn sweep(&mut self) {
+        for _ in 0..self.ledger.mailbox.patterns().div_ceil(FEW_PATTERNS).clamp(1, STEP_PROBES) {
+            let before = self.events;
+            self.step();
+            if self.events != before
+                || (self.ledger.mailbox.patterns() > FEW_PATTERNS && self.peek().is_none())
+            {
+                return;
             }
         }
     }
@@ -336,7 +383,13 @@ impl Transfers {
     }
 
     #[inline]
-    fn complete(&mut self, live: Live, status: &Status, result: Called<()>) {
+    fn complete(
+        &mut self,
+        live: Live,
+        status: &Status,
+        result: Called<()>,
+        wanted: Option<Ticket>,
+    ) -> Option<Outcome> {
         self.events += 1;
         match live {
             Live::Send(ticket, envelope, data) => {
@@ -350,10 +403,11 @@ impl Transfers {
             }
             Live::Posted(envelope, slot) => {
                 let posted = self.staging.remove(envelope);
-                if posted.ticket.is_some() || !status.was_cancelled() {
-                    self.unstage(posted, &slot, result.map(|()| status.len()));
-                }
+                let arrived = posted.ticket.is_some() || !status.was_cancelled();
+                let outcome = arrived
+                    .then(|| self.unstage(posted, &slot, result.map(|()| status.len()), wanted));
                 self.staging.recycle(slot);
+                return outcome.flatten();
             }
             Live::Fetch(id, buffer) => self.settle(id, buffer, result),
             Live::Lost(id, slot, error) => {
@@ -364,6 +418,7 @@ impl Transfers {
                 }
             }
         }
+        None
     }
 
     fn start_queued(&mut self, envelope: Envelope) {
@@ -381,14 +436,16 @@ impl Transfers {
         }
     }
 
-    /// Passes the message of a posted receive on to the mailbox.
+    /// Passes the message of a posted receive on: as its outcome if it is `wanted`, or to the mailbox.
     #[inline]
     fn unstage(
         &mut self,
-        Posted { envelope, capacity, .. }: Posted,
+        posted: Posted,
         slot: &Slot,
         len: Called<usize>,
-    ) {
+        wanted: Option<Ticket>,
+    ) -> Option<Outcome> {
+        let Posted { envelope, capacity, ticket } = posted;
         let Envelope { peer, tag } = envelope;
         let data = match len {
             Ok(len) if len <= STAGED_BYTES => Ok(&slot[..len]),
@@ -396,7 +453,13 @@ impl Transfers {
             _ => Err(Error::TooLong { peer: peer.0, tag: tag.0, capacity }),
         };
         tracing::trace!(rank = %self.rank, %peer, %tag, bytes = len.ok(), "receive");
-        self.ledger.mailbox.deliver(envelope, data);
+        let direct = wanted.filter(|_| ticket == wanted).zip(data.as_ref().ok());
+        let outcome =
+            direct.and_then(|(ticket, data)| self.ledger.take_directly(ticket, envelope, data));
+        if outcome.is_none() {
+            self.ledger.mailbox.deliver(envelope, data);
+        }
+        outcome
     }
 
     /// A failure that belongs to no one transfer leaves MPI in an unknown state, and ends the job.
@@ -417,6 +480,10 @@ struct Budget {
 }
 
 impl Budget {
+    fn new() -> Self {
+        Self { probes: STEP_PROBES, bytes: BULK_BYTES }
+    }
+
     fn is_spent(&self) -> bool {
         self.probes == 0 || self.bytes == 0
     }

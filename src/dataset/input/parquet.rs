@@ -149,7 +149,9 @@ impl ParquetInput {
                 .with_offset(rows.start as usize)
                 .with_limit((rows.end - rows.start) as usize);
         }
-        Ok(builder.build().map_err(at(&self.path))?.map(|batch| batch.map_err(at(&self.path))))
+        Ok(builder.build().map_err(at(&self.path))?.map(|batch| {
+            batch.map_err(|cause| at(&self.path)(format!("cannot decode its rows: {cause}")))
+        }))
     }
 
     /// Fails if an INT96 value does not fit the unit that it is read in. The decoder would cut or

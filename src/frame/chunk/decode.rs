@@ -2,7 +2,11 @@
 
 use std::sync::Arc;
 
-use arrow_array::types::{BinaryType, ByteArrayType, LargeBinaryType, LargeUtf8Type, Utf8Type};
+use arrow_array::GenericByteViewArray;
+use arrow_array::types::{
+    BinaryType, BinaryViewType, ByteArrayType, ByteViewType, LargeBinaryType, LargeUtf8Type,
+    StringViewType, Utf8Type,
+};
 use arrow_array::{
     ArrayRef, ArrowPrimitiveType, GenericByteArray, PrimitiveArray, RecordBatch,
     RecordBatchOptions, downcast_primitive, make_array,
@@ -16,8 +20,24 @@ use crate::error::Result;
 use crate::frame::types::child_fields;
 use crate::memory::Buffer;
 
+/// Reads any bytes.
 pub(in crate::frame) fn decode(schema: &SchemaRef, chunk: Buffer) -> Result<RecordBatch> {
-    let mut reader = ChunkReader::new(bytes::Bytes::from(chunk).into())?;
+    batch(schema, ChunkReader::new(bytes::Bytes::from(chunk).into(), false)?)
+}
+
+/// Skips the checks that read every string.
+///
+/// # Safety
+///
+/// `chunk` is one that [`split`](super::split) made for this schema.
+pub(in crate::frame) unsafe fn decode_own(
+    schema: &SchemaRef,
+    chunk: Buffer,
+) -> Result<RecordBatch> {
+    batch(schema, ChunkReader::new(bytes::Bytes::from(chunk).into(), true)?)
+}
+
+fn batch(schema: &SchemaRef, mut reader: ChunkReader) -> Result<RecordBatch> {
     let options = RecordBatchOptions::new().with_row_count(Some(reader.word()?));
     let mut columns = Vec::with_capacity(schema.fields().len());
     for field in schema.fields() {
@@ -39,6 +59,8 @@ fn column(reader: &mut ChunkReader, data_type: &DataType) -> Result<ArrayRef> {
         DataType::LargeUtf8 => strings::<LargeUtf8Type>(reader),
         DataType::Binary => strings::<BinaryType>(reader),
         DataType::LargeBinary => strings::<LargeBinaryType>(reader),
+        DataType::Utf8View => views::<StringViewType>(reader),
+        DataType::BinaryView => views::<BinaryViewType>(reader),
         _ => any(reader, data_type).map(make_array),
     }
 }
@@ -79,19 +101,66 @@ fn strings<T: ByteArrayType>(reader: &mut ChunkReader) -> Result<ArrayRef> {
     let (node, nulls) = start(reader)?;
     let (offsets, text) = (scalars::<T::Offset>(reader, node.len + 1)?, reader.buffer()?);
     // A fold with no early exit, so that it vectorises.
-    let ascending =
-        offsets.iter().zip(&offsets[1..]).fold(true, |ascending, (a, b)| ascending & (a <= b));
+    let ascending = reader.trusted
+        || offsets.iter().zip(&offsets[1..]).fold(true, |ascending, (a, b)| ascending & (a <= b));
     if !ascending || offsets[0].as_usize() != 0 || offsets[node.len].as_usize() != text.len() {
         return Err(malformed("string offsets are out of order"));
     }
     // SAFETY: there is at least one offset, and they ascend from 0.
     let offsets = unsafe { OffsetBuffer::new_unchecked(offsets) };
-    if matches!(T::DATA_TYPE, DataType::Binary | DataType::LargeBinary) || text.is_ascii() {
-        // SAFETY: the offsets lie in the text, any part of which is a valid value, and the bitmap
-        // has `node.len` bits.
+    if reader.trusted
+        || matches!(T::DATA_TYPE, DataType::Binary | DataType::LargeBinary)
+        || text.is_ascii()
+    {
+        // SAFETY: the offsets lie in the text, the values are ours or any part of the text is a
+        // valid one, and the bitmap has `node.len` bits.
         return Ok(Arc::new(unsafe { GenericByteArray::<T>::new_unchecked(offsets, text, nulls) }));
     }
     Ok(Arc::new(GenericByteArray::<T>::try_new(offsets, text, nulls).map_err(malformed)?))
+}
+
+fn views<T: ByteViewType>(reader: &mut ChunkReader) -> Result<ArrayRef> {
+    let (node, nulls) = start(reader)?;
+    let views = scalars::<u128>(reader, node.len)?;
+    let texts: Vec<_> = (1..node.buffers).map(|_| reader.buffer()).collect::<Result<_>>()?;
+    if reader.trusted
+        || (texts.len() <= 1 && views_are_plain(&views, texts.first().map_or(&[], |text| text)))
+    {
+        // SAFETY: the views are ours or have just been checked, and the bitmap has `node.len` bits.
+        return Ok(Arc::new(unsafe {
+            GenericByteViewArray::<T>::new_unchecked(views, texts.into(), nulls)
+        }));
+    }
+    Ok(Arc::new(GenericByteViewArray::<T>::try_new(views, texts, nulls).map_err(malformed)?))
+}
+
+/// Whether all views are valid ASCII strings, inline or in `text`. Arrow's own check, which takes
+/// any text, is five times slower. There is no branch on a view, since short and long ones mix.
+fn views_are_plain(views: &[u128], text: &[u8]) -> bool {
+    /// For each inline length, the bits that must be 0: the padding, and each byte's top bit.
+    const FORBIDDEN: [u128; 14] = {
+        let mut masks = [0; 14];
+        let mut len = 0;
+        while len <= 12 {
+            masks[len] = u128::from_ne_bytes([0x80; 16]) | !(u128::MAX >> (96 - 8 * len));
+            len += 1;
+        }
+        masks
+    };
+    let Some(last_prefix) = text.len().checked_sub(4) else {
+        return views.iter().fold(true, |valid, &view| {
+            valid & (view as u32 <= 12) & (view & FORBIDDEN[(view as u32).min(13) as usize] == 0)
+        });
+    };
+    let is_valid = |view: u128| {
+        let (len, prefix, buffer, offset) =
+            (view as u32 as usize, (view >> 32) as u32, (view >> 64) as u32, (view >> 96) as usize);
+        let found =
+            text[offset.min(last_prefix)..].first_chunk().map(|found| u32::from_le_bytes(*found));
+        let lies_in_text = (buffer == 0) & (offset + len <= text.len()) & (found == Some(prefix));
+        (view & FORBIDDEN[len.min(13)] == 0) & ((len <= 12) | lies_in_text)
+    };
+    text.is_ascii() && views.iter().fold(true, |valid, &view| valid & is_valid(view))
 }
 
 fn any(reader: &mut ChunkReader, data_type: &DataType) -> Result<ArrayData> {

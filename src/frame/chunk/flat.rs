@@ -3,7 +3,7 @@
 
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, OffsetSizeTrait};
-use arrow_buffer::{BooleanBuffer, NullBuffer};
+use arrow_buffer::{BooleanBuffer, Buffer, NullBuffer};
 use arrow_data::{ArrayData, MAX_INLINE_VIEW_LEN};
 use arrow_schema::{ArrowError, DataType, Field};
 use bytemuck::Pod;
@@ -22,12 +22,20 @@ struct Flat<'a> {
 
 enum Kind {
     Bits,
-    /// Values of this width, and the dictionary that they are keys of, if any.
-    Fixed(usize, Option<ArrayData>),
+    /// Values of this width, and what they refer to.
+    Fixed(usize, Shared),
     /// Offsets of this width, and each chunk's bytes of text.
     Offsets(usize, Vec<usize>),
     /// Each chunk's bytes of text that do not fit in their views.
     Views(Vec<usize>),
+}
+
+/// What every chunk gets a whole copy of.
+enum Shared {
+    Nothing,
+    Dictionary(ArrayData),
+    /// The text of views.
+    Buffers(Vec<Buffer>),
 }
 
 /// Gives `None` for a column that needs the general path.
@@ -42,6 +50,7 @@ pub(super) fn column<'a>(
     };
     let inputs: Vec<_> = arrays.iter().map(with_routes).collect();
     let chunks = routes.counts.len();
+    let is_worth_sharing = |bytes: usize| bytes.saturating_mul(chunks) <= 4 * routes.rows.len();
     let kind = match field.data_type() {
         DataType::Boolean => Kind::Bits,
         DataType::Utf8 | DataType::Binary => Kind::Offsets(4, text_sizes::<i32>(&inputs, chunks)?),
@@ -49,26 +58,34 @@ pub(super) fn column<'a>(
             Kind::Offsets(8, text_sizes::<i64>(&inputs, chunks)?)
         }
         DataType::Utf8View | DataType::BinaryView => {
-            let Some(sizes) = view_sizes(&inputs, chunks) else { return Ok(None) };
-            Kind::Views(sizes)
+            let text = &inputs[0].0.buffers()[1..];
+            let places = |text: &[Buffer]| {
+                text.iter().map(|buffer| buffer.as_ptr_range()).collect::<Vec<_>>()
+            };
+            if is_worth_sharing(text.iter().map(|buffer| buffer.len() + 16).sum())
+                && inputs.iter().all(|(data, _)| places(&data.buffers()[1..]) == places(text))
+            {
+                Kind::Fixed(size_of::<u128>(), Shared::Buffers(text.to_vec()))
+            } else {
+                let Some(sizes) = view_sizes(&inputs, &routes.counts) else { return Ok(None) };
+                Kind::Views(sizes)
+            }
         }
         DataType::Dictionary(key, _) => {
-            // Every chunk gets the whole dictionary, if that at most doubles the column.
-            let (width, values) =
-                (key.primitive_width().unwrap_or(0), arrays[0].as_any_dictionary().values());
-            if values.get_buffer_memory_size().saturating_mul(chunks)
-                > routes.rows.len() * width.max(4)
-            {
+            let values = arrays[0].as_any_dictionary().values().to_data();
+            let mut extent = Extent::new();
+            extent.array(&values);
+            if !is_worth_sharing(extent.body()) {
                 return Ok(None);
             }
-            Kind::Fixed(width, Some(values.to_data()))
+            Kind::Fixed(key.primitive_width().unwrap_or(0), Shared::Dictionary(values))
         }
         DataType::FixedSizeBinary(width @ (1 | 2 | 4 | 8 | 16 | 32)) => {
-            Kind::Fixed(*width as usize, None)
+            Kind::Fixed(*width as usize, Shared::Nothing)
         }
         other => {
             let Some(width) = other.primitive_width() else { return Ok(None) };
-            Kind::Fixed(width, None)
+            Kind::Fixed(width, Shared::Nothing)
         }
     };
     let has_nulls = inputs.iter().any(|(data, _)| data.null_count() > 0);
@@ -86,13 +103,19 @@ impl Flat<'_> {
         }
     }
 
+    fn shared_text(&self) -> &[Buffer] {
+        if let Kind::Fixed(_, Shared::Buffers(text)) = &self.kind { text } else { &[] }
+    }
+
     fn scatter_fixed<const WIDTH: usize>(&self, outputs: Vec<&mut [u8]>) {
         let mut outputs: Vec<_> =
             outputs.into_iter().map(|output| output.as_chunks_mut::<WIDTH>().0).collect();
         for (data, routes) in &self.inputs {
             let values = &data.buffers()[0].as_chunks::<WIDTH>().0[data.offset()..];
             for (value, &(chunk, row)) in values.iter().zip(*routes) {
-                outputs[chunk as usize][row as usize] = *value;
+                let slot = &mut outputs[chunk as usize][row as usize];
+                prefetch_after(slot);
+                *slot = *value;
             }
         }
     }
@@ -113,6 +136,7 @@ impl Flat<'_> {
             for (bounds, &(chunk, row)) in data.buffer::<O>(0).windows(2).zip(*routes) {
                 let (offsets, text) = &mut outputs[chunk as usize];
                 text.append(&source[bounds[0].as_usize()..], (bounds[1] - bounds[0]).as_usize());
+                prefetch_after(&offsets[row as usize]);
                 offsets[row as usize + 1] = O::usize_as(text.len);
             }
         }
@@ -128,6 +152,7 @@ impl Flat<'_> {
             let sources = &data.buffers()[1..];
             for (&view, &(chunk, row)) in data.buffer::<u128>(0).iter().zip(*routes) {
                 let (views, text) = &mut outputs[chunk as usize];
+                prefetch_after(&views[row as usize]);
                 views[row as usize] = if view as u32 <= MAX_INLINE_VIEW_LEN {
                     view
                 } else {
@@ -176,7 +201,8 @@ impl Column for Flat<'_> {
                 .into_iter()
                 .flatten()
                 .for_each(|len| extent.buffer(len));
-            if let Kind::Fixed(_, Some(dictionary)) = &self.kind {
+            self.shared_text().iter().for_each(|buffer| extent.buffer(buffer.len()));
+            if let Kind::Fixed(_, Shared::Dictionary(dictionary)) = &self.kind {
                 extent.array(dictionary);
             }
         }
@@ -191,12 +217,15 @@ impl Column for Flat<'_> {
                 len: rows,
                 offset: 0,
                 has_nulls: self.has_nulls,
-                buffers: 1 + usize::from(text.is_some()),
+                buffers: 1 + usize::from(text.is_some()) + self.shared_text().len(),
             });
             validity.extend(self.has_nulls.then(|| writer.buffer(rows.div_ceil(8))));
             values.push(writer.buffer(len));
             texts.extend(text.map(|len| writer.buffer(len)));
-            if let Kind::Fixed(_, Some(dictionary)) = &self.kind {
+            self.shared_text()
+                .iter()
+                .for_each(|buffer| writer.buffer(buffer.len()).copy_from_slice(buffer));
+            if let Kind::Fixed(_, Shared::Dictionary(dictionary)) = &self.kind {
                 writer.array(dictionary);
             }
         }
@@ -221,6 +250,19 @@ impl Column for Flat<'_> {
     }
 }
 
+/// Fetches the memory a little past `place`. The CPU follows only a few streams of writes by
+/// itself, and without this each new cache line of each chunk would stall the scatter.
+#[inline(always)]
+fn prefetch_after<T: ?Sized>(place: &T) {
+    let ahead = std::ptr::from_ref(place).cast::<i8>().wrapping_add(128);
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and every x86-64 has the instruction.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(ahead);
+    }
+    let _ = ahead;
+}
+
 /// A chunk's buffer of text, being filled.
 struct Text<'a> {
     bytes: &'a mut [u8],
@@ -238,6 +280,7 @@ impl<'a> Text<'a> {
     fn append(&mut self, source: &[u8], len: usize) {
         const BLOCK: usize = 48;
         let target = &mut self.bytes[self.len..];
+        prefetch_after(target);
         match (source.first_chunk::<BLOCK>(), target.first_chunk_mut::<BLOCK>()) {
             (Some(source), Some(target)) if len <= BLOCK => *target = *source,
             _ => target[..len].copy_from_slice(&source[..len]),
@@ -264,8 +307,8 @@ fn text_sizes<O: OffsetSizeTrait>(
 
 /// Gives `None` if copying the strings out is not worth it, because views share their bytes, or not
 /// possible in one buffer.
-fn view_sizes(inputs: &[(ArrayData, &[(u32, u32)])], chunks: usize) -> Option<Vec<usize>> {
-    let (mut sizes, mut shared) = (vec![0; chunks], 0);
+fn view_sizes(inputs: &[(ArrayData, &[(u32, u32)])], counts: &[usize]) -> Option<Vec<usize>> {
+    let (mut sizes, mut shared) = (vec![0; counts.len()], 0);
     for (data, routes) in inputs {
         shared += data.buffers()[1..].iter().map(|buffer| buffer.len()).sum::<usize>();
         for (&view, &(chunk, _)) in data.buffer::<u128>(0).iter().zip(*routes) {
@@ -273,5 +316,6 @@ fn view_sizes(inputs: &[(ArrayData, &[(u32, u32)])], chunks: usize) -> Option<Ve
                 if view as u32 > MAX_INLINE_VIEW_LEN { view as u32 as usize } else { 0 };
         }
     }
-    sizes.iter().all(|&size| size <= (2 * shared).min(i32::MAX as usize)).then_some(sizes)
+    let limit = |rows: usize| (2 * shared).max(64 * rows).min(i32::MAX as usize);
+    sizes.iter().zip(counts).all(|(&size, &rows)| size <= limit(rows)).then_some(sizes)
 }

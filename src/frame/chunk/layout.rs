@@ -50,6 +50,10 @@ impl Extent {
         (self.words * WORD).next_multiple_of(ALIGNMENT)
     }
 
+    pub fn body(&self) -> usize {
+        self.body
+    }
+
     pub fn len(&self) -> usize {
         self.directory() + self.body
     }
@@ -96,8 +100,10 @@ impl<'a> ChunkWriter<'a> {
     }
 }
 
-/// Reads a chunk, and trusts nothing in it.
+/// Reads a chunk, and never goes outside it.
 pub(super) struct ChunkReader {
+    /// Whether the chunk is known to be one of our own making.
+    pub trusted: bool,
     chunk: ArrowBuffer,
     next_word: usize,
     words: usize,
@@ -109,11 +115,11 @@ pub(super) fn malformed(why: impl std::fmt::Display) -> Error {
 }
 
 impl ChunkReader {
-    pub fn new(mut chunk: ArrowBuffer) -> Result<Self> {
+    pub fn new(mut chunk: ArrowBuffer, trusted: bool) -> Result<Self> {
         if !chunk.as_ptr().addr().is_multiple_of(ALIGNMENT) {
             chunk = ArrowBuffer::from_slice_ref(&chunk[..]);
         }
-        let mut reader = Self { chunk, next_word: 0, words: 1, next_buffer: 0 };
+        let mut reader = Self { trusted, chunk, next_word: 0, words: 1, next_buffer: 0 };
         reader.words = reader.word()?.min(reader.chunk.len());
         reader.next_buffer = (reader.words * WORD).next_multiple_of(ALIGNMENT);
         Ok(reader)

@@ -15,7 +15,7 @@ mod nested;
 
 use arrow_array::{ArrayRef, RecordBatch};
 use arrow_schema::Schema;
-pub(super) use decode::decode;
+pub(super) use decode::{decode, decode_own};
 
 use self::layout::{ChunkWriter, Extent};
 use crate::error::Result;

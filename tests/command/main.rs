@@ -1,0 +1,11 @@
+//! The `rankwire` command and the partitioner, as a user meets them.
+
+mod bad_input;
+mod inputs;
+#[cfg(feature = "mpi")]
+#[path = "../common/launch.rs"]
+mod launch;
+mod partitioner;
+mod publishing;
+mod sandbox;
+mod shuffling;
