@@ -36,4 +36,9 @@ SUITES: dict[str, dict[str, Case]] = {
         "overlap": rust("overlap", env=OVER_TCP),
         "idle": rust("idle"),
     },
+    "channel": {
+        "rate_64b": rust("rate_64b"),
+        "rate_64b_tcp": rust("rate_64b_tcp", env=OVER_TCP),
+        "echo": rust("echo"),
+    },
 }

@@ -31,6 +31,16 @@ def size_of(folder: Path) -> int:
     return sum(path.stat().st_size for path in files_of(folder))
 
 
+def without_views(table: Path) -> Path:
+    """A copy that does not ask for string views, which Dask cannot shuffle."""
+    copy = table.with_name(f"{table.name}-plain")
+    if not copy.exists():
+        copy.mkdir()
+        for path in files_of(table):
+            pq.write_table(pq.read_table(path), copy / path.name, 1 << 17, store_schema=False)
+    return copy
+
+
 def ours_in_memory(
     bench: Bench, table: Path, keys: str, partitions: int, ranks: int = 2, batch_rows: int = 1 << 17
 ) -> AbstractContextManager[Contender]:
@@ -70,8 +80,9 @@ def lineitem_memory(bench: Bench) -> Iterator[Result]:
         "mpi4py": resident([*mpiexec(2), *peer("in_memory", "mpi4py", *job)]),
     }
     times = timed(programs, 15)
+    plain = without_views(bench.lineitem())
     for slow in [] if bench.quick else ["spark", "dask"]:
-        times |= timed({slow: resident(peer("in_memory", slow, *job))}, 3)
+        times |= timed({slow: resident(peer("in_memory", slow, "l_partkey", 16, plain))}, 3)
     yield from beside("lineitem_memory", times.pop("ours"), times, {})
 
 
@@ -120,6 +131,7 @@ def lineitem_files(bench: Bench) -> Iterator[Result]:
     contenders = {"ours": job.ours(mpiexec(2)), "alone": job.ours([])}
     times = in_turns(contenders | {name: job.peer(name) for name in ["polars", "duckdb"]}, 9)
     if not bench.quick:
+        job.table = without_views(job.table)
         times |= in_turns({name: job.peer(name) for name in ["daft", "spark", "dask"]}, 3)
     ours, alone = times.pop("ours"), times.pop("alone")
     yield from beside("lineitem_files", ours, times, job.notes())

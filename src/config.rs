@@ -17,7 +17,7 @@ const MAX_IDLE_POLL: Duration = Duration::from_secs(1);
 
 /// Every setting of the library and the command. `config/rankwire.toml` shows the defaults.
 ///
-/// Ranks need not agree on any of them.
+/// Ranks must agree on `tag_bound`, `ranks_per_node` and `int96_nanoseconds`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
@@ -26,6 +26,18 @@ pub struct Config {
     pub ranks: usize,
     /// Worker threads per process. 0 means one for each core that the process may use.
     pub threads: usize,
+    /// How many tags the application uses. The job is refused at the start if MPI has fewer.
+    pub tags_needed: u64,
+    /// Lowers the largest valid tag, to test a program against a machine that has few.
+    pub tag_bound: u32,
+    /// For tests: treats each run of this many ranks as one node. 0 means the real nodes.
+    pub ranks_per_node: usize,
+    /// A wait is logged, once, when it has lasted between this and twice this long.
+    #[serde(with = "humantime_serde")]
+    pub long_wait: Duration,
+    /// How long a connect waits for its listener.
+    #[serde(with = "humantime_serde")]
+    pub connect_timeout: Duration,
     /// How long a waiting task keeps testing MPI after the last activity before it parks.
     #[serde(with = "humantime_serde")]
     pub spin: Duration,
@@ -48,6 +60,11 @@ impl Default for Config {
         Self {
             ranks: 1,
             threads: 0,
+            tags_needed: 0,
+            tag_bound: i32::MAX as u32,
+            ranks_per_node: 0,
+            long_wait: Duration::from_secs(30),
+            connect_timeout: Duration::from_secs(60),
             spin: Duration::from_micros(200),
             idle_poll: Duration::from_millis(3),
             send_credit: ByteSize::mib(64),
@@ -103,6 +120,10 @@ impl Config {
             format!("ranks is {}, and must be from 1 to {MAX_LOCAL_RANKS}", self.ranks)
         } else if self.threads > MAX_THREADS {
             format!("threads is {}, and must be at most {MAX_THREADS}", self.threads)
+        } else if self.tag_bound == 0 {
+            "tag_bound is 0, and must be at least 1".into()
+        } else if self.long_wait < Duration::from_millis(1) {
+            format!("long_wait is {:?}, and must be at least 1ms", self.long_wait)
         } else if self.idle_poll > MAX_IDLE_POLL {
             format!("idle_poll is {:?}, and must be at most {MAX_IDLE_POLL:?}", self.idle_poll)
         } else {

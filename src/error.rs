@@ -20,6 +20,10 @@ pub enum Error {
     #[error("tag {tag} is above the tag bound of {bound}")]
     TagOutOfRange { tag: u32, bound: u32 },
 
+    /// More tags were asked for than there are.
+    #[error("{needed} tags are needed, and there are only {available}")]
+    OutOfTags { needed: u64, available: u64 },
+
     /// A message did not fit the receive that matched it. The message is discarded.
     #[error(
         "the message from rank {peer} with tag {tag} is longer than the receive buffer of \
@@ -50,6 +54,10 @@ pub enum Error {
     /// A message was sent to a rank that no longer reads the channel.
     #[error("rank {peer} has stopped receiving on `{name}`")]
     ReceiverGone { name: String, peer: u32 },
+
+    /// A connect reached its deadline.
+    #[error("rank {peer} did not listen for `{name}` within {waited:?}")]
+    NoListener { name: String, peer: u32, waited: std::time::Duration },
 
     /// A name was opened again before this rank finished sending under it.
     #[error("`{name}` is already running on this rank: finish it first, or use another name")]

@@ -11,6 +11,7 @@ pub mod frame;
 mod job;
 pub mod memory;
 mod runtime;
+pub mod service;
 pub mod shuffle;
 
 /// The Arrow crates that this build uses.
@@ -22,8 +23,13 @@ pub mod arrow {
     };
 }
 
-pub use comm::{Communicator, Rank, Tag};
+pub use comm::{Communicator, CommunicatorExt, Rank, Tag};
 pub use config::Config;
 pub use error::{Error, Result};
 pub use job::{BoxError, Comm, Cores, run, run_with};
 pub use memory::{Buffer, BufferMut};
+/// Plain number types that the standard library lacks.
+pub use {
+    half::{bf16, f16},
+    num_complex::{Complex32, Complex64},
+};

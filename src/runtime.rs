@@ -1,4 +1,4 @@
-//! The cores that there are, and taking turns on them.
+//! The cores that there are, taking turns on them, and noticing long waits.
 
 use std::task::Poll;
 
@@ -25,4 +25,36 @@ pub(crate) async fn requeue() {
         Poll::Pending
     })
     .await;
+}
+
+/// How many periodic looks have found something waiting. It spares the fast path any clock.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Age(u8);
+
+impl Age {
+    /// Counts a look. It is true once: when the wait has lasted a whole period.
+    pub fn tick(&mut self) -> bool {
+        self.0 = self.0.saturating_add(1);
+        self.0 == 2
+    }
+
+    /// Starts again, unless it has been reported.
+    pub fn reset(&mut self) {
+        self.0 = if self.0 < 2 { 0 } else { self.0 };
+    }
+}
+
+/// Awaits a step that all ranks must take, and logs once if that lasts long.
+pub(crate) async fn logging_long_wait<T>(
+    rank: u32,
+    operation: &str,
+    long: std::time::Duration,
+    step: impl Future<Output = T>,
+) -> T {
+    let mut step = std::pin::pin!(step);
+    if let Ok(done) = tokio::time::timeout(long, &mut step).await {
+        return done;
+    }
+    tracing::warn!(rank, operation, "still waiting for the other ranks");
+    step.await
 }

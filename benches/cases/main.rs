@@ -3,6 +3,7 @@
 //! A case times rankwire and hand-written MPI in turn, and rank 0 prints one JSON object for it.
 
 mod bytes;
+mod channel;
 mod frames;
 mod p2p;
 mod peer;
@@ -22,6 +23,9 @@ fn main() {
             ["probe_64mib"] => p2p::probe(&comm).await,
             ["overlap"] => p2p::overlap(&comm).await,
             ["idle"] => p2p::idle(&comm).await,
+            ["rate_64b"] => channel::rate(&comm, "rate_64b", 1 << 20).await,
+            ["rate_64b_tcp"] => channel::rate(&comm, "rate_64b_tcp", 1 << 15).await,
+            ["echo"] => channel::echo(&comm).await,
             ["bytes"] => bytes::shuffle(&comm).await,
             ["frames", rest @ ..] => frames::serve(&comm, rest).await,
             other => Err(format!("no case {other:?}").into()),

@@ -1,12 +1,14 @@
 """How the peers that need setting up are started, with two cores each."""
 
 import logging
+import os
 from typing import Any
 
 
 def spark_session(partitions: int) -> Any:
     from pyspark.sql import SparkSession
 
+    os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
     settings = {
         "spark.driver.memory": "8g",
         "spark.driver.host": "127.0.0.1",

@@ -137,8 +137,41 @@ impl Sender {
         })
     }
 
+    /// The same for a copy of `data`.
+    pub(crate) fn push_copy(&self, to: Rank, data: &[u8]) -> Result<()> {
+        if data.len() > PACKED_BYTES {
+            return self.push(
+                to,
+                &Label::default(),
+                &self.0.end.router.backend().memory().copy(data)?,
+            );
+        }
+        self.0.end.with(|channel, port| {
+            channel.open_link(port, to).map(|link| _ = link.pack(port, &Label::default(), data))
+        })
+    }
+
+    /// Sends what has been packed for `to`.
+    pub(crate) fn flush(&self, to: Rank) -> Result<()> {
+        self.0.end.with(|channel, port| {
+            channel.link(to).flush(port);
+            channel.check(port)
+        })
+    }
+
+    pub(crate) fn has_room(&self, to: Rank) -> Result<bool> {
+        self.0.end.with(|channel, port| Ok(channel.open_link(port, to)?.has_room(port)))
+    }
+
+    /// Waits until somebody listens for this call.
+    pub(crate) async fn answered(&self) -> Result<()> {
+        self.until(|channel, port| {
+            if channel.answered { Ok(true) } else { channel.check_sending(port).map(|()| false) }
+        })
+        .await
+    }
+
     /// Waits until there is room towards every rank.
-    #[cfg(feature = "arrow")]
     pub(crate) async fn room_for_all(&self) -> Result<()> {
         self.until(|channel, port| {
             channel.check_sending(port)?;
@@ -203,9 +236,7 @@ fn queue(link: &mut Link, port: &mut Port, label: &Label, data: &Buffer) -> bool
 impl Drop for Sending {
     fn drop(&mut self) {
         self.end.with(|channel, port| {
-            if channel.is_sending() {
-                channel.fail(port, port.backend.rank(), "it was dropped before it was finished");
-            }
+            channel.abandon(port, "it was dropped before it was finished");
         });
     }
 }
@@ -244,8 +275,13 @@ impl Receiver {
         self.end.abort(cause);
     }
 
+    /// Keeps the log quiet about this reader's waits.
+    pub(crate) fn expect_long_waits(&self) {
+        self.end.with(|channel, _| channel.patient = true);
+    }
+
     #[inline]
-    fn poll_message(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Message>>> {
+    pub(crate) fn poll_message(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Message>>> {
         loop {
             if let Some((source, frame)) = &mut self.frame {
                 match frame.next().map(|entry| {

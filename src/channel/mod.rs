@@ -21,13 +21,17 @@
 //! Small messages are packed into frames, which go at once while a small window lasts. Anything else
 //! is first offered, and moves only when the receiving rank has credit for it and lends a tag.
 
+mod calls;
 mod credit;
 mod ends;
 mod inbox;
 mod link;
 mod port;
 mod router;
+mod serving;
 mod state;
+mod switchboard;
+mod table;
 mod wire;
 
 pub use ends::{Message, Receiver, Sender};

@@ -18,11 +18,18 @@ use super::wire::{ChannelId, Record};
 use crate::comm::Rank;
 use crate::error::{Error, Result};
 use crate::memory::Buffer;
+use crate::runtime::Age;
 
 pub(super) struct Channel {
     id: ChannelId,
-    /// Known once the channel is opened here.
+    /// Known once the channel is opened or dialled.
     pub name: Option<Arc<str>>,
+    opened: bool,
+    /// For a call: whether somebody listens for it.
+    pub answered: bool,
+    /// Whether a reader that waits long is usual.
+    pub patient: bool,
+    age: Age,
     /// How many of its two ends are still held.
     pub ends: u8,
     /// Rung when a waiting sender should look again.
@@ -32,7 +39,9 @@ pub(super) struct Channel {
     finished: bool,
     receiving: bool,
     /// The peers that have sent everything.
-    ended: usize,
+    ended: Vec<Rank>,
+    /// Whether one of them was dropped unfinished.
+    hung_up: bool,
     failure: Option<(Rank, String)>,
     reader: Option<Waker>,
 }
@@ -42,20 +51,25 @@ impl Channel {
         Self {
             id,
             name: None,
+            opened: false,
+            answered: false,
+            patient: id.peer().is_some(),
+            age: Age::default(),
+            hung_up: false,
             ends: 0,
             room: Arc::default(),
             inbox: Inbox::default(),
             links: FxHashMap::default(),
             finished: false,
             receiving: true,
-            ended: 0,
+            ended: Vec::new(),
             failure: None,
             reader: None,
         }
     }
 
     pub fn open(&mut self, port: &mut Port, name: &str) {
-        (self.name, self.ends) = (Some(name.into()), 2);
+        (self.name, self.opened, self.ends) = (Some(name.into()), true, 2);
         self.accept(port);
     }
 
@@ -66,7 +80,7 @@ impl Channel {
 
     /// Whether nothing more can happen that needs this state.
     pub fn is_over(&self) -> bool {
-        self.ends == 0 && self.name.is_some() && self.links.values().all(Link::is_settled)
+        self.ends == 0 && self.opened && self.links.values().all(Link::is_settled)
     }
 
     #[inline]
@@ -79,7 +93,7 @@ impl Channel {
     }
 
     #[inline]
-    fn check(&self, port: &Port) -> Result<()> {
+    pub fn check(&self, port: &Port) -> Result<()> {
         match (&self.failure, &port.broken) {
             (Some((rank, cause)), _) => {
                 Err(Error::Aborted { name: self.label(), rank: rank.0, cause: cause.clone() })
@@ -111,11 +125,35 @@ impl Channel {
         self.links.values().all(|link| link.has_room(port))
     }
 
+    pub fn answer(&mut self, port: &mut Port) {
+        self.answered = true;
+        self.tell_all(port, &Record::Answer);
+    }
+
+    /// Whether this is a call that its caller gave up before it was answered.
+    pub fn is_abandoned(&self) -> bool {
+        self.hung_up && !self.answered && !self.opened
+    }
+
+    /// This rank's sender is going away. If it has not finished, a group fails at once, since it
+    /// can never be whole. The other end of a call first gets what was sent.
+    pub fn abandon(&mut self, port: &mut Port, cause: &str) {
+        match self.id.peer() {
+            _ if !self.is_sending() => {}
+            Some(_) if self.opened => drop(self.end_with(port, &Record::HangUp)),
+            _ => self.fail(port, port.backend.rank(), cause),
+        }
+    }
+
     pub fn finish(&mut self, port: &mut Port) -> Result<()> {
+        self.end_with(port, &Record::End)
+    }
+
+    fn end_with(&mut self, port: &mut Port, end: &Record) -> Result<()> {
         self.check_sending(port)?;
         self.finished = true;
         self.links.values_mut().for_each(|link| link.flush(port));
-        self.tell_all(port, &Record::End);
+        self.tell_all(port, end);
         self.room.notify_waiters();
         self.check(port)
     }
@@ -134,6 +172,9 @@ impl Channel {
 
     /// Starts with the next rank, so that not everyone turns to rank 0 at once.
     fn tell_all(&self, port: &mut Port, record: &Record) {
+        if let Some(peer) = self.id.peer() {
+            return port.signal(peer, self.id, record);
+        }
         let (rank, size) = (port.backend.rank(), port.backend.size());
         for peer in Rank::all(size).cycle().skip(rank.index() + 1).take(size) {
             port.signal(peer, self.id, record);
@@ -145,9 +186,14 @@ impl Channel {
         self.receiving = false;
         let sources = self.inbox.discard(port);
         sources.iter().for_each(|&source| self.link(source).refuse(port));
+        if let Some(peer) =
+            self.id.peer().filter(|_| self.ended.is_empty() && self.failure.is_none())
+        {
+            self.link(peer).refuse(port);
+        }
         if !sources.is_empty() {
             // The reader, if there still is one, can no longer reach the end.
-            self.ended = 0;
+            self.ended.clear();
         }
         self.wake_reader();
         sources.len()
@@ -158,8 +204,14 @@ impl Channel {
         port: &mut Port,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Option<Delivery>>> {
-        if self.inbox.is_empty() && self.ended == port.backend.size() && self.failure.is_none() {
-            return Poll::Ready(Ok(None));
+        let members = self.id.peer().map_or(port.backend.size(), |_| 1);
+        if self.inbox.is_empty() && self.ended.len() == members && self.failure.is_none() {
+            let dropped = || Error::Aborted {
+                name: self.label(),
+                rank: self.ended[0].0,
+                cause: "the connection was dropped".into(),
+            };
+            return Poll::Ready(if self.hung_up { Err(dropped()) } else { Ok(None) });
         }
         self.check(port)?;
         if !self.receiving {
@@ -169,6 +221,7 @@ impl Channel {
             self.reader = Some(cx.waker().clone());
             return Poll::Pending;
         };
+        self.age.reset();
         if delivery.in_window {
             self.link(delivery.source).frame_read(port, charge(delivery.data.len()));
         }
@@ -177,7 +230,7 @@ impl Channel {
     }
 
     pub fn accept(&mut self, port: &mut Port) {
-        if self.name.is_some() {
+        if self.opened {
             self.inbox.accept(port, self.id);
         }
     }
@@ -191,10 +244,12 @@ impl Channel {
         frame: Buffer,
     ) -> Result<()> {
         match record {
-            Record::Data | Record::Offer(..) | Record::End if !self.receiving => {
-                if record != Record::End {
-                    self.link(peer).refuse(port);
-                }
+            Record::Data | Record::Offer(..) if !self.receiving => self.link(peer).refuse(port),
+            Record::End | Record::HangUp if !self.receiving => {}
+            Record::Dial(_) => return Err(super::wire::malformed("it dials a call that is open")),
+            Record::Answer => {
+                self.answered = true;
+                self.room.notify_waiters();
             }
             Record::Data => {
                 self.inbox.push_frame(peer, frame);
@@ -204,10 +259,14 @@ impl Channel {
                 self.inbox.push_offer(peer, len, shape);
                 self.accept(port);
             }
-            Record::Accept(tag) => self.link(peer).accepted(port, tag)?,
+            Record::Accept(tag) => {
+                self.age.reset();
+                self.link(peer).accepted(port, tag)?;
+            }
             Record::Credit(bytes) => self.link(peer).credited(bytes),
-            Record::End => {
-                self.ended += 1;
+            Record::End | Record::HangUp => {
+                self.ended.push(peer);
+                self.hung_up |= record == Record::HangUp;
                 self.wake_reader();
             }
             Record::Closed => {
@@ -220,6 +279,24 @@ impl Channel {
             }
         }
         Ok(())
+    }
+
+    /// Logs, once, whom the channel has been waiting for since the last call.
+    pub fn log_long_wait(&mut self, port: &Port) {
+        const SHOWN: usize = 16;
+        let full = self.links.iter().filter(|(_, link)| self.is_sending() && !link.has_room(port));
+        let full: Vec<u32> = full.map(|(peer, _)| peer.0).take(SHOWN).collect();
+        if full.is_empty() && (self.reader.is_none() || self.patient) {
+            self.age.reset();
+        } else if self.age.tick() {
+            let (rank, name) = (port.backend.rank(), self.label());
+            if !full.is_empty() {
+                return tracing::warn!(%rank, operation = "channel send", name, peers = ?full, "still waiting for these ranks to read");
+            }
+            let open = Rank::all(port.backend.size()).filter(|peer| !self.ended.contains(peer));
+            let open: Vec<u32> = open.map(|peer| peer.0).take(SHOWN).collect();
+            tracing::warn!(%rank, operation = "channel receive", name, peers = ?open, "still waiting for these ranks to send or finish");
+        }
     }
 
     pub fn wake_reader(&mut self) {

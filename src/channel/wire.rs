@@ -17,8 +17,8 @@ pub(super) const HEADER: usize = size_of::<Header>();
 const LABELLED: u32 = 1 << 31;
 /// A labelled message starts at a multiple of this, so that Arrow can read it in place.
 const LABELLED_ALIGNMENT: usize = 16;
-/// A cause is cut to this many bytes, so that a notice is always a small message.
-const MAX_CAUSE: usize = 2048;
+/// The longest cause or service name, so that a notice is always a small message.
+pub(super) const MAX_TEXT: usize = 2048;
 
 /// A few numbers that a layer above sends along with a message. All zeros take no room.
 pub(crate) type Label = [u64; 3];
@@ -27,13 +27,40 @@ pub(crate) type Label = [u64; 3];
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct ChannelId {
-    /// The name's XXH3-128.
+    /// The name's XXH3-128 with two bits cleared, or a call's two ranks and which end this is.
     pub name: [u64; 2],
     pub round: u64,
 }
 
+const DIALLING: u64 = 1;
+const ANSWERING: u64 = 2;
+const END_BITS: u64 = DIALLING | ANSWERING;
+
 pub(super) fn hash_name(name: &str) -> [u64; 2] {
-    bytemuck::cast(twox_hash::XxHash3_128::oneshot(name.as_bytes()))
+    let hash = twox_hash::XxHash3_128::oneshot(name.as_bytes());
+    [hash as u64, (hash >> 64) as u64 & !END_BITS]
+}
+
+impl ChannelId {
+    /// The dialling end of a call. Its ends have different ids, since both may be on one rank.
+    pub fn call(from: Rank, to: Rank, number: u64) -> Self {
+        Self { name: [u64::from(from.0) << 32 | u64::from(to.0), DIALLING], round: number }
+    }
+
+    /// The rank at the other end, if this is one end of a call.
+    pub fn peer(self) -> Option<Rank> {
+        match self.name[1] & END_BITS {
+            DIALLING => Some(Rank(self.name[0] as u32)),
+            ANSWERING => Some(Rank((self.name[0] >> 32) as u32)),
+            _ => None,
+        }
+    }
+
+    /// The id that the channel has on the other ranks.
+    fn remote(mut self) -> Self {
+        self.name[1] ^= if self.peer().is_some() { END_BITS } else { 0 };
+        self
+    }
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -71,10 +98,16 @@ pub(super) enum Record {
     Closed,
     /// The operation failed on this rank, for this cause. It implies `Closed`.
     Abort(Rank, String),
+    /// Opens a call to the service of this name.
+    Dial(String),
+    /// Somebody listens for the call.
+    Answer,
+    /// An `End` from a call's sender that was dropped unfinished.
+    HangUp,
 }
 
 impl Record {
-    /// The frame, with room for `more` bytes.
+    /// The frame from `channel` to its other ends, with room for `more` bytes.
     pub fn encode(&self, channel: ChannelId, more: usize) -> Vec<u8> {
         let (kind, value, body): (u16, u64, &[u8]) = match self {
             Self::Data => (0, 0, &[]),
@@ -85,9 +118,13 @@ impl Record {
             Self::End => (5, 0, &[]),
             Self::Closed => (6, 0, &[]),
             Self::Abort(rank, cause) => {
-                (7, rank.0.into(), &cause.as_bytes()[..cause.floor_char_boundary(MAX_CAUSE)])
+                (7, rank.0.into(), &cause.as_bytes()[..cause.floor_char_boundary(MAX_TEXT)])
             }
+            Self::Dial(name) => (8, 0, name.as_bytes()),
+            Self::Answer => (9, 0, &[]),
+            Self::HangUp => (10, 0, &[]),
         };
+        let channel = channel.remote();
         let mut frame = Vec::with_capacity(HEADER + body.len() + more);
         frame.extend_from_slice(bytemuck::bytes_of(&Header {
             magic: MAGIC,
@@ -131,6 +168,9 @@ impl Record {
             5 => Self::End,
             6 => Self::Closed,
             7 => Self::Abort(Rank(number()?), String::from_utf8_lossy(body).into_owned()),
+            8 => Self::Dial(String::from_utf8_lossy(body).into_owned()),
+            9 => Self::Answer,
+            10 => Self::HangUp,
             _ => return Err(malformed("its kind is unknown")),
         };
         Ok((channel, record))

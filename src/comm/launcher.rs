@@ -16,6 +16,17 @@ pub struct Launcher {
     pub more_cores: &'static str,
 }
 
+/// The name of the thread that every MPI rank has.
+pub(super) const MPI_THREAD: &str = "rankwire-mpi";
+
+/// This process's parent, its parent and so on, as far as `/proc` tells.
+fn ancestors() -> impl Iterator<Item = u32> {
+    std::iter::successors(Some(std::os::unix::process::parent_id()), |process| {
+        let status = std::fs::read_to_string(format!("/proc/{process}/status")).ok()?;
+        status.lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())
+    })
+}
+
 struct Signs {
     name: &'static str,
     rank: &'static str,
@@ -73,9 +84,40 @@ const SIGNS: [Signs; 6] = [
 ];
 
 impl Launcher {
-    /// Looks for Open MPI, MPICH, Slurm, PMIx and PALS.
+    /// Looks for Open MPI, MPICH, Slurm, PMIx and PALS. A process that one of our ranks has started
+    /// inherits that rank's variables, but has no launcher.
     pub fn detect() -> Option<Self> {
-        Self::from_variables(|name| std::env::var(name).ok())
+        let launcher = Self::from_variables(|name| std::env::var(name).ok())?;
+        (!launcher.started_an_ancestor()).then_some(launcher)
+    }
+
+    /// Goes up through the processes that have this launcher's variables, which may be just wrapper
+    /// scripts, and looks for one that is running a rank.
+    fn started_an_ancestor(&self) -> bool {
+        let has_variables = |process: &u32| {
+            let block = std::fs::read(format!("/proc/{process}/environ")).unwrap_or_default();
+            let block = String::from_utf8_lossy(&block);
+            let lookup = |name: &str| {
+                block
+                    .split('\0')
+                    .find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
+            };
+            Self::from_variables(lookup).as_ref() == Some(self)
+        };
+        ancestors().take_while(has_variables).any(|process| {
+            let mut threads =
+                std::fs::read_dir(format!("/proc/{process}/task")).into_iter().flatten().flatten();
+            threads.any(|thread| {
+                std::fs::read_to_string(thread.path().join("comm"))
+                    .is_ok_and(|name| name.trim_end() == MPI_THREAD)
+            })
+        })
+    }
+
+    /// The process of the launcher that the user started, if it is on this node and can be told.
+    pub fn process(&self) -> Option<u32> {
+        // MPICH starts its ranks through a proxy.
+        ancestors().nth(usize::from(self.name == "MPICH"))
     }
 
     fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Option<Self> {

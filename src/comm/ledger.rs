@@ -7,9 +7,10 @@ use slab::Slab;
 use super::address::{Envelope, Pattern};
 use super::mailbox::{Fetch, Key, Mailbox};
 use super::request::log_unheard;
-use super::{Completion, Outcome, Ticket, TransferError};
+use super::{Completion, Outcome, Rank, Ticket, TransferError};
 use crate::error::Result;
 use crate::memory::{Buffer, BufferMut, Memory};
+use crate::runtime::Age;
 
 pub(super) struct Ledger<H> {
     pub mailbox: Mailbox<H>,
@@ -20,6 +21,7 @@ struct Send {
     envelope: Envelope,
     waker: Option<Waker>,
     state: SendState,
+    age: Age,
 }
 
 enum SendState {
@@ -68,7 +70,15 @@ impl<H> Ledger<H> {
     }
 
     pub fn open_send(&mut self, envelope: Envelope) -> Ticket {
-        Ticket(self.sends.insert(Send { envelope, waker: None, state: SendState::Awaited }) * 2 + 1)
+        Ticket(
+            self.sends.insert(Send {
+                envelope,
+                waker: None,
+                state: SendState::Awaited,
+                age: Age::default(),
+            }) * 2
+                + 1,
+        )
     }
 
     pub fn finish_send(&mut self, ticket: Ticket, buffer: Buffer, result: Result<()>) {
@@ -124,6 +134,18 @@ impl<H> Ledger<H> {
     ) -> Option<Outcome> {
         let Entry::Receive(key) = ticket.into() else { return None };
         self.mailbox.take_directly(key, envelope, data)
+    }
+
+    pub fn log_long_waits(&mut self, rank: Rank) {
+        for Pattern { source, tag } in self.mailbox.long_waits() {
+            let peer = source.map_or("any".into(), |source| source.to_string());
+            tracing::warn!(%rank, operation = "receive", %peer, %tag, "still waiting");
+        }
+        for (_, Send { envelope: Envelope { peer, tag }, waker, age, .. }) in &mut self.sends {
+            if waker.is_some() && age.tick() {
+                tracing::warn!(%rank, operation = "send", %peer, %tag, "still waiting");
+            }
+        }
     }
 
     /// Where the ticket's waker is kept.

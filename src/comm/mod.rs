@@ -4,6 +4,7 @@
 //! receives in the order of the calls that asked for them. Nothing else is ordered.
 
 mod address;
+mod ext;
 mod launcher;
 mod ledger;
 mod local;
@@ -11,21 +12,25 @@ mod mailbox;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod request;
+mod tag_space;
 mod test_some;
 mod topology;
 
 use std::sync::Arc;
 
 pub use address::{Rank, Tag};
+pub use ext::CommunicatorExt;
 use futures::future::BoxFuture;
 pub use launcher::Launcher;
 pub use local::{LocalCommunicator, Simulation};
 pub use request::{Completion, Driver, Incoming, Outcome, Request, Ticket, TransferError};
-pub use test_some::TestSome;
+pub(crate) use tag_space::check_tags_needed;
+pub use tag_space::{StagedTags, TagSpace};
+pub use test_some::{Requests, TestSome};
 pub use topology::Topology;
 
 #[cfg(feature = "mpi")]
-pub use self::mpi::{Mpi, MpiCommunicator};
+pub use self::mpi::{HostComm, Mpi, MpiCommunicator};
 use crate::error::{Error, Result};
 use crate::memory::{Buffer, BufferMut, Memory};
 
@@ -81,7 +86,9 @@ pub trait Communicator: Send + Sync + 'static {
     /// # Cancel safety
     ///
     /// Dropping a receive loses nothing. Its message, even one in mid-transfer, goes to the next
-    /// receive that matches, ahead of later messages.
+    /// receive that matches, ahead of later messages. There is one exception, under MPI: a message
+    /// above 1 MiB that has met a buffer of at most 1 KiB is already discarded, so what goes to the
+    /// next receive is its [`Error::TooLong`].
     fn recv(&self, from: Rank, tag: Tag, into: BufferMut) -> Request;
 
     /// Receives the next message from any rank, of any length, into a buffer that is aligned to at
@@ -107,7 +114,7 @@ pub trait Communicator: Send + Sync + 'static {
     ///
     /// If it is dropped before it resolves, it has removed nothing.
     fn test_some<'a>(&self, pending: &'a mut Vec<Request>) -> TestSome<'a> {
-        TestSome::new(pending)
+        TestSome::new(pending, test_some::IfNone::YieldOnce)
     }
 
     /// Waits for `request`. This is MPI's name for `request.await`.
@@ -136,6 +143,10 @@ pub trait Communicator: Send + Sync + 'static {
     /// Ends the whole job. Under MPI this prints `cause` and kills every process. In one process,
     /// every transfer of every rank fails with [`Error::JobAborted`].
     fn abort(&self, cause: &str);
+
+    /// Logs each transfer that a task has been waiting for since the call before, once. A
+    /// [`Comm`](crate::Comm) calls this every [`long_wait`](crate::Config::long_wait).
+    fn log_long_waits(&self) {}
 }
 
 /// What [`Communicator::close`] says about the messages that it discards.

@@ -5,6 +5,8 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
+use bytemuck::Pod;
+
 use super::{Rank, Tag};
 use crate::error::Error;
 use crate::memory::Buffer;
@@ -30,6 +32,42 @@ impl Completion {
     /// The message.
     pub fn data(&self) -> &[u8] {
         &self.buffer[..self.len]
+    }
+
+    /// The message as plain data, without a copy.
+    ///
+    /// # Errors
+    ///
+    /// If its length is no multiple of the size of `T`, or the user's buffer is not aligned for `T`.
+    pub fn values<T: Pod>(&self) -> Result<&[T], Error> {
+        if self.len == 0 {
+            Ok(&[])
+        } else {
+            bytemuck::try_cast_slice(self.data()).map_err(|_| self.is_no::<T>())
+        }
+    }
+
+    /// The message as a vector: the one that the transfer was given, or else a copy.
+    ///
+    /// # Errors
+    ///
+    /// If its length is no multiple of the size of `T`.
+    pub fn into_vec<T: Pod + Send + Sync>(self) -> Result<Vec<T>, TransferError> {
+        if self.len.checked_rem(size_of::<T>()) != Some(0) {
+            return Err(TransferError::new(self.is_no::<T>(), Some(self.buffer)));
+        }
+        let whole = self.buffer.into_vec();
+        let mut values =
+            whole.unwrap_or_else(|longer| bytemuck::pod_collect_to_vec(&longer[..self.len]));
+        values.truncate(self.len / size_of::<T>());
+        Ok(values)
+    }
+
+    fn is_no<T>(&self) -> Error {
+        let (Self { peer, tag, len, .. }, name) = (self, std::any::type_name::<T>());
+        Error::Invalid(format!(
+            "the {len} bytes from rank {peer} with tag {tag} are not whole, aligned values of {name}"
+        ))
     }
 }
 

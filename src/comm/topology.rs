@@ -26,6 +26,14 @@ impl Topology {
         Self { rank, node_of: node_of.collect(), nodes: numbers.len() }
     }
 
+    /// The labels of a world whose ranks are really on `nodes`, unless `config` overrides that.
+    pub(super) fn labels(nodes: Vec<u32>, config: &crate::Config) -> Vec<u32> {
+        match config.ranks_per_node {
+            0 => nodes,
+            each => (0..nodes.len()).map(|rank| (rank / each) as u32).collect(),
+        }
+    }
+
     /// How many nodes the group spans.
     pub fn nodes(&self) -> usize {
         self.nodes

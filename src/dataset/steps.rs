@@ -102,6 +102,7 @@ pub(super) async fn together<T: Serialize + DeserializeOwned>(
     work: impl Future<Output = Result<T>>,
 ) -> Result<Vec<T>> {
     let (sender, receiver) = comm.channel(name)?;
+    receiver.expect_long_waits();
     let ours = async {
         let outcome = tokio::select! {
             outcome = work => outcome,

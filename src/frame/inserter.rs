@@ -224,7 +224,11 @@ impl Shared {
             Drain::All => !backlog.is_empty(),
         };
         while self.state.lock().backlogs.get(&sequence).is_some_and(due) {
-            self.input.room_for_all().await?;
+            match self.input.room_for_all().await {
+                // Another task's `finish` has inserted the backlog meanwhile.
+                Err(Error::Finished { .. }) => break,
+                room => room?,
+            }
             let splitting = self.splitting.read().await;
             let taken =
                 self.state.lock().backlogs.get_mut(&sequence).filter(|backlog| due(backlog)).map(

@@ -10,11 +10,13 @@ use tokio::sync::{Notify, watch};
 use tracing::Instrument;
 
 use crate::channel::{Receiver, Router, Sender};
-use crate::comm::{Communicator, Incoming, Leftovers, Rank, Request, Tag, Topology};
+use crate::comm::{
+    Communicator, Incoming, Leftovers, Rank, Request, Tag, Topology, check_tags_needed,
+};
 use crate::config::Config;
 use crate::error::{Error, Result, panic_cause};
 use crate::memory::{Buffer, BufferMut, Memory};
-use crate::runtime;
+use crate::runtime::{self, logging_long_wait};
 
 /// A rank's handle on its group: a [`Communicator`] that also has channels and shuffles.
 ///
@@ -33,6 +35,8 @@ struct Shared {
     router: Arc<Router>,
     config: Config,
     cores: Cores,
+    /// The rank and the size in the group that this one was split from, at whatever remove.
+    world: (Rank, usize),
     runtime: Handle,
     shutdown: Notify,
 }
@@ -57,25 +61,77 @@ impl Cores {
 }
 
 impl Comm {
-    /// Builds a `Comm` on `backend`, with its tasks on the current tokio runtime. Every rank of the
+    /// Builds a `Comm` on `backend`. Its tasks run on the current tokio runtime, which needs timers
+    /// enabled. Every rank of the
     /// group must call this. [`run`](crate::run) does it for you.
     ///
     /// # Errors
     ///
-    /// If there is no runtime, or the backend cannot be duplicated.
+    /// If there is no runtime, there are too few tags, or the backend cannot be duplicated.
     ///
     /// # Cancel safety
     ///
     /// Dropping it closes this rank's part of the group.
     pub async fn new(backend: Arc<dyn Communicator>, config: &Config) -> Result<Self> {
         config.check()?;
+        check_tags_needed(backend.tag_bound(), config)?;
+        let (cores, world) = (Cores::of(&*backend, config), (backend.rank(), backend.size()));
+        Self::assemble(backend, config, cores, world).await
+    }
+
+    /// Makes a `Comm` of the ranks that give the same `color`, ordered by `key` and then by rank.
+    /// Its tags, channels and services are its own. Every rank must call this, and all must make
+    /// their calls to it and to [`duplicate`](Self::duplicate) in the same order.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, this rank closes the new group, and the others get an error from it.
+    pub fn split(&self, color: u32, key: i32) -> impl Future<Output = Result<Self>> + Send + use<> {
+        let (backend, parent) = (self.backend.split(color, key), self.clone());
+        // A task, so that the other ranks are not left inside the set-up if the caller goes away.
+        let made = self.shared.runtime.spawn(
+            async move {
+                let Shared { config, cores, world, .. } = &*parent.shared;
+                let backend =
+                    logging_long_wait(parent.rank().0, "split", config.long_wait, backend).await?;
+                Self::assemble(backend, config, *cores, *world).await
+            }
+            .in_current_span(),
+        );
+        made.map(|made| made.unwrap_or(Err(Error::ShutDown)))
+    }
+
+    /// Makes another `Comm` of the same ranks: see [`split`](Self::split).
+    pub fn duplicate(&self) -> impl Future<Output = Result<Self>> + Send + use<> {
+        self.split(0, 0)
+    }
+
+    /// This rank's number in the job's first group, from which the others were split.
+    pub fn world_rank(&self) -> Rank {
+        self.shared.world.0
+    }
+
+    /// The size of that group.
+    pub fn world_size(&self) -> usize {
+        self.shared.world.1
+    }
+
+    async fn assemble(
+        backend: Arc<dyn Communicator>,
+        config: &Config,
+        cores: Cores,
+        world: (Rank, usize),
+    ) -> Result<Self> {
         let runtime = Handle::try_current().map_err(|cause| Error::Launch(cause.to_string()))?;
-        let router = Router::new(backend.split(0, 0).await?, config);
-        let cores = Cores::of(&*backend, config);
+        let private =
+            logging_long_wait(backend.rank().0, "start", config.long_wait, backend.split(0, 0))
+                .await?;
+        let router = Router::new(private, config);
         let shared = Arc::new(Shared {
             router,
             config: config.clone(),
             cores,
+            world,
             runtime,
             shutdown: Notify::new(),
         });
@@ -126,6 +182,15 @@ impl Comm {
         self.close(Leftovers::Report).await;
     }
 
+    pub(crate) fn router(&self) -> &Arc<Router> {
+        &self.shared.router
+    }
+
+    /// What an operation holds on to, so that the group stays open for it.
+    pub(crate) fn in_use(&self) -> &watch::Receiver<bool> {
+        &self.closed
+    }
+
     /// Spawns one of the library's own tasks. A panic in it aborts the job.
     pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         let router = Arc::clone(&self.shared.router);
@@ -136,16 +201,25 @@ impl Comm {
     }
 }
 
-/// Closes the group when it is asked to, or when nobody needs the group any more.
+/// Closes the group when it is asked to, or when nobody needs the group any more. Until then it
+/// looks out for long waits.
 async fn keep(backend: Arc<dyn Communicator>, shared: Arc<Shared>, closed: watch::Sender<bool>) {
-    tokio::select! {
-        () = closed.closed() => {}
-        () = shared.shutdown.notified() => {}
+    let long_wait = shared.config.long_wait;
+    loop {
+        tokio::select! {
+            () = closed.closed() => break,
+            () = shared.shutdown.notified() => break,
+            () = tokio::time::sleep(long_wait) => {
+                backend.log_long_waits();
+                shared.router.log_long_waits();
+            }
+        }
     }
     tracing::debug!(rank = %backend.rank(), "closing");
     shared.router.close();
     // The router goes on serving until every rank has come this far.
-    backend.close(Leftovers::Report).await;
+    logging_long_wait(backend.rank().0, "shutdown", long_wait, backend.close(Leftovers::Report))
+        .await;
     shared.router.backend().close(Leftovers::Ignore).await;
     closed.send_replace(true);
 }

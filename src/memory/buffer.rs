@@ -115,7 +115,8 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    /// Shares the bytes of `owner`, which is dropped with the last buffer over them.
+    /// Shares the bytes of `owner`, which is dropped with the last buffer over them. That may happen
+    /// under a lock of the library's, so its `Drop` must not use a communicator or a channel.
     pub fn from_owner(owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
         let owner = Arc::new(owner);
         let bytes = (*owner).as_ref();

@@ -55,3 +55,19 @@ fn a_running_job_keeps_its_files() {
     sandbox.succeed(TWO, "shuffle --output out in");
     assert_eq!(sandbox.names("."), ["in", "out"]);
 }
+
+#[test]
+fn a_read_only_result_and_a_linked_staging_folder_are_left_alone() {
+    use std::os::unix::fs::{PermissionsExt, symlink};
+
+    let sandbox = Sandbox::with_orders();
+    sandbox.succeed(TWO, "shuffle --output out in");
+    fs::set_permissions(sandbox.path("out"), fs::Permissions::from_mode(0o555)).unwrap();
+    sandbox.refuse(TWO, "shuffle --overwrite --output out in", 2, &["read-only"]);
+    fs::set_permissions(sandbox.path("out"), fs::Permissions::from_mode(0o750)).unwrap();
+    sandbox.succeed(TWO, "shuffle --overwrite --output out in");
+    assert_eq!(sandbox.path("out").metadata().unwrap().permissions().mode() & 0o777, 0o750);
+
+    symlink("in", sandbox.path(".other.rankwire")).unwrap();
+    sandbox.refuse(TWO, "shuffle --output other in", 1, &["must not be a link"]);
+}

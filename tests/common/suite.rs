@@ -14,7 +14,6 @@ use tokio::runtime::{Builder, Runtime};
 
 pub type Outcome = Result<(), BoxError>;
 
-const SIZES: [usize; 6] = [1, 2, 3, 4, 5, 8];
 const DEADLINE: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Copy)]
@@ -82,32 +81,37 @@ pub fn jitter(seed: u64) -> Simulation {
     Simulation { seed, delay: Duration::ZERO..=Duration::from_millis(4), ..Simulation::default() }
 }
 
-/// Little credit, so that modest cases run out of it.
+/// Little credit, so that modest cases run out of it, and several nodes.
 pub fn config() -> Config {
     let mut config = Config::default();
     config.send_credit = rankwire::config::ByteSize::mib(1);
     config.receive_credit = config.send_credit;
+    config.ranks_per_node = 3;
     config
 }
 
-pub fn trials(modules: &[&[Case]], config: &Config) -> Vec<Trial> {
+/// `sizes` are the rank counts.
+pub fn trials(modules: &[&[Case]], config: &Config, sizes: &'static [usize]) -> Vec<Trial> {
     let mut trials = Vec::new();
     for &case in modules.iter().copied().flatten() {
         let name = |backend| format!("{}::{}::{backend}", case.module(), case.name);
         let (real, simulated) = (config.clone(), config.clone());
         trials.push(Trial::test(name("threads"), move || {
             let run = |size| case.on_all(&threads(), LocalCommunicator::world(size, &real), &real);
-            Ok(SIZES.into_iter().try_for_each(run)?)
+            Ok(sizes.iter().copied().try_for_each(run)?)
         }));
         trials.push(Trial::test(name("simulated"), move || {
             let ranks = |size| LocalCommunicator::simulated(size, &simulated, jitter(size as u64));
-            Ok(SIZES
-                .into_iter()
+            Ok(sizes
+                .iter()
+                .copied()
                 .try_for_each(|size| case.on_all(&paused(), ranks(size), &simulated))?)
         }));
     }
     #[cfg(feature = "mpi")]
-    for (cases, size) in modules.iter().flat_map(|cases| SIZES.map(|size| (cases, size))) {
+    for (cases, size) in
+        modules.iter().flat_map(|cases| sizes.iter().map(move |&size| (cases, size)))
+    {
         let module = cases[0].module();
         trials.push(Trial::test(format!("{module}::mpi::{size}_ranks"), move || {
             let mut job = crate::launch::mpiexec(size, std::env::current_exe()?);
@@ -126,7 +130,7 @@ pub fn trials(modules: &[&[Case]], config: &Config) -> Vec<Trial> {
 pub fn serve_as_rank(modules: &[&[Case]], config: &Config) -> bool {
     let arguments: Vec<String> = std::env::args().collect();
     let [_, flag, module] = &arguments[..] else { return false };
-    if flag != "--as-rank" {
+    if flag != "--as-rank" || modules.iter().all(|cases| cases[0].module() != module) {
         return false;
     }
     let picked = std::env::var("CASE").unwrap_or_default();

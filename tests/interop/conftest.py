@@ -67,6 +67,7 @@ def shuffle(tmp_path):
 def spark(tmp_path_factory):
     from pyspark.sql import SparkSession
 
+    os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
     settings = {
         "spark.driver.memory": "4g",
         "spark.driver.host": "127.0.0.1",

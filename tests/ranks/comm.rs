@@ -27,6 +27,8 @@ cases![
     bad_addresses_are_errors_that_name_the_limit,
     a_large_send_that_nobody_receives_does_not_block_shutdown,
     futures_work_on_another_executor,
+    a_message_too_long_for_a_dropped_receive_goes_to_the_next,
+    a_busy_receiver_does_not_starve_a_parked_one,
 ];
 
 const TAG: Tag = Tag(5);
@@ -120,9 +122,16 @@ async fn transfers_advance_without_being_polled(comm: Comm) -> Outcome {
 
 async fn a_message_that_is_too_long_overruns_nothing_and_the_next_arrives(comm: Comm) -> Outcome {
     let (previous, next) = neighbours(&comm);
-    for (capacity, len) in
-        [(0, 1), (8, 9), (1024, 1025), (1024, 1026), (16, 8 << 20), (5000, 5001), (5000, 8 << 20)]
-    {
+    for (capacity, len) in [
+        (0, 1),
+        (8, 9),
+        (1024, 1025),
+        (1024, 1026),
+        (16, 8 << 20),
+        (16, (1 << 20) + 1),
+        (5000, 5001),
+        (5000, 8 << 20),
+    ] {
         let mut small = BufferMut::from(vec![0xAA_u8; capacity + 4096]);
         let guard = small.split_off(capacity);
         let receive = comm.recv(previous, TAG, small);
@@ -344,5 +353,34 @@ async fn futures_work_on_another_executor(comm: Comm) -> Outcome {
         }
     };
     assert_eq!(number_of(got.data()), 9);
+    Ok(())
+}
+
+async fn a_message_too_long_for_a_dropped_receive_goes_to_the_next(comm: Comm) -> Outcome {
+    let (previous, next) = neighbours(&comm);
+    for len in [9, 2000, 1 << 20] {
+        let small = comm.recv(previous, TAG, space(8));
+        comm.send(next, TAG, numbered(len, len).into()).await?;
+        meet(&comm).await?;
+        drop(small);
+        assert_eq!(number_of(comm.recv_any(TAG).await?.data()), len);
+        meet(&comm).await?;
+    }
+    Ok(())
+}
+
+async fn a_busy_receiver_does_not_starve_a_parked_one(comm: Comm) -> Outcome {
+    let me = comm.rank();
+    let mut parked = comm.recv_any(Tag(6));
+    assert!(futures::poll!(&mut parked).is_pending());
+    let mut send = comm.send(me, Tag(6), vec![0_u8; 100_000].into());
+    // The large send ends only once the parked receive has been served.
+    while (&mut send).now_or_never().is_none() {
+        for _ in 0..100 {
+            comm.send(me, TAG, "busy".into()).await?;
+            comm.recv_from(me, TAG).await?;
+        }
+    }
+    assert_eq!(parked.await?.len, 100_000);
     Ok(())
 }

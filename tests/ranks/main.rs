@@ -4,29 +4,46 @@ mod channel;
 mod comm;
 #[cfg(feature = "arrow")]
 mod frame;
+mod groups;
+mod heavy;
+#[cfg(feature = "mpi")]
+mod hosted;
 #[cfg(feature = "mpi")]
 #[path = "../common/launch.rs"]
 mod launch;
+mod logs;
 mod model;
+mod other_backend;
 mod pattern;
 mod programs;
+mod service;
 mod shuffle;
+mod soak;
 #[path = "../common/suite.rs"]
 mod suite;
+mod waiting;
 
 const MODULES: &[&[suite::Case]] = &[
     comm::CASES,
     channel::CASES,
+    waiting::CASES,
+    groups::CASES,
+    service::CASES,
     shuffle::CASES,
     #[cfg(feature = "arrow")]
     frame::CASES,
 ];
 
 fn main() {
-    if suite::serve_as_rank(MODULES, &suite::config()) || programs::serve() {
+    if suite::serve_as_rank(&[MODULES, &[heavy::CASES]].concat(), &suite::config())
+        || programs::serve()
+    {
         return;
     }
-    let mut trials = suite::trials(MODULES, &suite::config());
+    let mut trials = suite::trials(MODULES, &suite::config(), &[1, 2, 3, 4, 5, 8]);
+    trials.extend(suite::trials(&[heavy::CASES], &suite::config(), &[2]));
+    trials.extend(other_backend::trials(MODULES));
+    trials.push(logs::trial());
     trials.extend(model::trials());
     trials.extend(programs::trials());
     libtest_mimic::run(&libtest_mimic::Arguments::from_args(), trials).exit();

@@ -16,6 +16,15 @@ pub fn serve() -> bool {
     }
     match name.as_str() {
         "hello" => rankwire::run(hello),
+        "soak" => rankwire::run(crate::soak::soak),
+        "parent" => rankwire::run(parent),
+        "terminated" => rankwire::run(terminated),
+        "unheard" => {
+            tracing_subscriber::fmt().with_ansi(false).init();
+            rankwire::run(unheard);
+        }
+        #[cfg(feature = "mpi")]
+        "hosted" => crate::hosted::run(),
         "fail" => {
             rankwire::run(|comm| last_rank_ends_badly(comm, || Err("the disk is full".into())))
         }
@@ -33,6 +42,35 @@ pub fn serve() -> bool {
 
 async fn hello(comm: Comm) -> Outcome {
     println!("hello from {comm}");
+    Ok(())
+}
+
+async fn parent(_: Comm) -> Outcome {
+    // Through a shell that stays, as a wrapper script would.
+    let child = Command::new("sh")
+        .args(["-c", r#""$0" --program hello; exit $?"#])
+        .arg(std::env::current_exe()?)
+        .status()?;
+    if child.success() { Ok(()) } else { Err("the child failed".into()) }
+}
+
+async fn terminated(comm: Comm) -> Outcome {
+    let shutdown = rankwire::service::Shutdown::start(&comm, "service")?.on_sigterm()?;
+    crate::pattern::meet(&comm).await?;
+    if comm.rank() == Rank(1) {
+        // SAFETY: a signal to this process, which has a handler for it.
+        unsafe { libc::raise(libc::SIGTERM) };
+    }
+    println!("rank {}: {:?}", comm.rank(), shutdown.wait().await?);
+    Ok(())
+}
+
+/// Rank 0 is done while rank 1 is still getting started.
+async fn unheard(comm: Comm) -> Outcome {
+    if comm.rank() == Rank(1) {
+        tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+        comm.send(Rank(0), Tag(9), vec![0_u8; 8 << 20].into()).await?;
+    }
     Ok(())
 }
 
@@ -133,6 +171,39 @@ pub fn trials() -> Vec<Trial> {
         Start::Mpiexec(3),
     ] {
         trials.push(expect(
+            "sigterm_stops_a_service_everywhere",
+            start,
+            "terminated",
+            &[],
+            true,
+            &["rank 0: StoppedBy", "rank 2: StoppedBy"],
+        ));
+        trials.push(expect(
+            "an_unreceived_message_is_logged",
+            start,
+            "unheard",
+            &[],
+            true,
+            &["nobody received", "peer=1 tag=9 bytes=8388608"],
+        ));
+        trials.push(expect(
+            "a_short_soak_loses_nothing",
+            start,
+            "soak",
+            &[("SOAK_SECONDS", "3")],
+            true,
+            &["soaked"],
+        ));
+        let too_few = &[("RANKWIRE_TAGS_NEEDED", "40000"), ("RANKWIRE_TAG_BOUND", "32767")];
+        trials.push(expect(
+            "too_few_tags_are_refused_at_the_start",
+            start,
+            "hello",
+            too_few,
+            false,
+            &["40000", "32767"],
+        ));
+        trials.push(expect(
             "an_error_ends_the_job",
             start,
             "fail",
@@ -151,6 +222,22 @@ pub fn trials() -> Vec<Trial> {
     }
     #[cfg(feature = "mpi")]
     trials.extend([
+        expect(
+            "a_child_runs_on_its_own",
+            Start::Mpiexec(2),
+            "parent",
+            &[],
+            true,
+            &["rank 0 of 1 on in-process"],
+        ),
+        expect(
+            "a_hosts_communicators_are_not_disturbed",
+            Start::Mpiexec(4),
+            "hosted",
+            &[],
+            true,
+            &["the host has finalized"],
+        ),
         expect(
             "under_a_launcher_ranks_use_mpi",
             Start::Mpiexec(2),

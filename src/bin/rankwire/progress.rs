@@ -39,16 +39,7 @@ pub async fn show(control: &Control, wanted: bool) -> Infallible {
 /// A launcher gives its ranks pipes or terminals of its own, so it is its standard error that counts.
 fn user_has_terminal() -> bool {
     let Some(launcher) = Launcher::detect() else { return std::io::stderr().is_terminal() };
-    let parent_of = |process: u32| {
-        let status = std::fs::read_to_string(format!("/proc/{process}/status")).ok()?;
-        status.lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())
-    };
-    let parent = std::os::unix::process::parent_id();
-    // MPICH starts its ranks through a proxy.
-    let Some(process) = (if launcher.name == "MPICH" { parent_of(parent) } else { Some(parent) })
-    else {
-        return false;
-    };
+    let Some(process) = launcher.process() else { return false };
     let path = format!("/proc/{process}/fd/2");
     let is_device =
         std::fs::metadata(&path).is_ok_and(|metadata| metadata.file_type().is_char_device());

@@ -5,9 +5,12 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
+#[cfg(not(all(test, rankwire_loom)))]
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
+#[cfg(all(test, rankwire_loom))]
+use super::loom_tests::Mutex;
 use crate::comm::address::{Envelope, Pattern};
 use crate::comm::ledger::Ledger;
 use crate::comm::mailbox::{Fetch, is_aligned};
@@ -98,6 +101,10 @@ impl Endpoint {
                 parcel
             });
         });
+    }
+
+    pub fn log_long_waits(&self) {
+        self.state.lock().ledger.log_long_waits(self.rank);
     }
 
     /// Returns whether it was open.

@@ -9,6 +9,7 @@ use tokio::sync::{oneshot, watch};
 use super::LocalCommunicator;
 use super::endpoint::Endpoint;
 use super::simulation::{Network, Simulation};
+use crate::comm::tag_space::lowered;
 use crate::comm::{Leftovers, Rank, Tag, Topology};
 use crate::config::Config;
 use crate::error::{Error, Result};
@@ -39,7 +40,7 @@ struct Splits {
 struct SplitCall {
     color: u32,
     key: i32,
-    node: usize,
+    node: u32,
     reply: oneshot::Sender<Result<LocalCommunicator>>,
 }
 
@@ -48,13 +49,13 @@ impl Job {
         Arc::new(Self {
             memory: Memory::pooled(config),
             network: Network::new(simulation),
-            tag_bound: Tag(i32::MAX as u32),
+            tag_bound: lowered(Tag(i32::MAX as u32), config),
             groups: Mutex::default(),
         })
     }
 
     /// A group with one rank on each of `nodes`.
-    pub fn new_group(self: &Arc<Self>, nodes: &[usize]) -> Vec<LocalCommunicator> {
+    pub fn new_group(self: &Arc<Self>, nodes: &[u32]) -> Vec<LocalCommunicator> {
         let ranks = Rank::all(nodes.len());
         let group = Arc::new(Group {
             job: Arc::clone(self),
@@ -90,7 +91,7 @@ impl Group {
     pub fn split(
         &self,
         rank: Rank,
-        node: usize,
+        node: u32,
         color: u32,
         key: i32,
     ) -> oneshot::Receiver<Result<LocalCommunicator>> {

@@ -5,6 +5,8 @@
 
 mod endpoint;
 mod group;
+#[cfg(all(test, rankwire_loom))]
+mod loom_tests;
 mod simulation;
 
 use std::sync::Arc;
@@ -40,7 +42,7 @@ impl LocalCommunicator {
 
     /// The same, over a network that delays, reorders and fails as `simulation` says.
     pub fn simulated(size: usize, config: &Config, simulation: Simulation) -> Vec<Self> {
-        Job::new(config, simulation).new_group(&vec![0; size])
+        Job::new(config, simulation).new_group(&Topology::labels(vec![0; size], config))
     }
 
     fn endpoint(&self) -> &Arc<Endpoint> {
@@ -120,13 +122,17 @@ impl Communicator for LocalCommunicator {
     }
 
     fn split(&self, color: u32, key: i32) -> BoxFuture<'static, Result<Arc<dyn Communicator>>> {
-        let joined = self.group.split(self.rank, self.topology.node(), color, key);
+        let joined = self.group.split(self.rank, self.topology.node() as u32, color, key);
         async { Ok(Arc::new(joined.await.unwrap_or(Err(Error::ShutDown))?) as _) }.boxed()
     }
 
     fn close(&self, leftovers: Leftovers) -> BoxFuture<'static, ()> {
         self.group.close(self.rank, &Error::ShutDown, leftovers);
         self.group.all_closed().boxed()
+    }
+
+    fn log_long_waits(&self) {
+        self.endpoint().log_long_waits();
     }
 
     fn abort(&self, cause: &str) {

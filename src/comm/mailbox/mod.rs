@@ -18,6 +18,7 @@ use super::address::{Envelope, Pattern};
 use super::{Completion, Outcome, Rank, Tag, TransferError};
 use crate::error::{Error, Result};
 use crate::memory::{Buffer, BufferMut, Memory};
+use crate::runtime::Age;
 
 /// How many emptied queues are kept, so that steady traffic allocates nothing.
 const SPARES: usize = 16;
@@ -65,6 +66,7 @@ struct Receive {
     claim: Option<Envelope>,
     target: Target,
     waker: Option<Waker>,
+    age: Age,
 }
 
 enum Target {
@@ -121,6 +123,7 @@ impl<H> Mailbox<H> {
             claim: None,
             target,
             waker: None,
+            age: Age::default(),
         });
         if let Some(id) = self.oldest_unclaimed(pattern) {
             self.unclaimed.remove(&(id.envelope.tag, id.number, id.envelope.peer));
@@ -234,6 +237,13 @@ impl<H> Mailbox<H> {
                 (envelope, lane.messages[index].len, lane.messages[index].start_moving())
             });
         unclaimed.collect()
+    }
+
+    /// Ages the receives that a task waits for, and gives those that have just become old.
+    pub fn long_waits(&mut self) -> impl Iterator<Item = Pattern> {
+        self.receives.iter_mut().filter_map(|(_, receive)| {
+            (receive.waker.is_some() && receive.age.tick()).then_some(receive.pattern)
+        })
     }
 
     /// Why the mailbox takes no more receives, if it is closed.

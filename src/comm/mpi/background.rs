@@ -7,9 +7,11 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::engine::Engine;
+use super::engine::{Engine, Tenure};
 use super::setup::abort;
+use crate::comm::launcher::MPI_THREAD;
 use crate::comm::{Leftovers, Rank};
+use crate::config::Config;
 use crate::error::{Error, Result, panic_cause};
 
 pub(super) struct Background {
@@ -17,16 +19,20 @@ pub(super) struct Background {
     engines: Mutex<Vec<Arc<Engine>>>,
     stopping: AtomicBool,
     thread: OnceLock<Thread>,
+    running: Mutex<Option<JoinHandle<()>>>,
     idle_poll: Duration,
+    long_wait: Duration,
 }
 
 impl Background {
-    pub fn spawn(rank: Rank, idle_poll: Duration) -> Result<(Arc<Self>, JoinHandle<()>)> {
+    pub fn spawn(rank: Rank, config: &Config) -> Result<Arc<Self>> {
         let background = Arc::new(Self {
             engines: Mutex::default(),
             stopping: false.into(),
             thread: OnceLock::new(),
-            idle_poll,
+            running: Mutex::default(),
+            idle_poll: config.idle_poll,
+            long_wait: config.long_wait,
         });
         let shared = Arc::clone(&background);
         let guarded = move || {
@@ -36,11 +42,12 @@ impl Background {
                 abort(rank, &panic_cause(&*panic));
             }
         };
-        let handle = thread::Builder::new().name("rankwire-mpi".into()).spawn(guarded);
+        let handle = thread::Builder::new().name(MPI_THREAD.into()).spawn(guarded);
         let handle =
             handle.map_err(|cause| Error::Launch(format!("no progress thread: {cause}")))?;
         background.thread.get_or_init(|| handle.thread().clone());
-        Ok((background, handle))
+        *background.running.lock() = Some(handle);
+        Ok(background)
     }
 
     pub fn add(&self, engine: Arc<Engine>) {
@@ -54,14 +61,17 @@ impl Background {
         }
     }
 
-    /// Makes the thread close every communicator and then return.
+    /// Closes every communicator, and waits for the thread to end.
     pub fn stop(&self) {
         self.stopping.store(true, Ordering::Release);
         self.ring();
+        // A panic there has already aborted the job.
+        drop(self.running.lock().take().map(JoinHandle::join));
     }
 
     fn run(&self) {
         let (mut engines, mut last_round) = (Vec::new(), Duration::ZERO);
+        let mut last_look = Instant::now();
         loop {
             let stopping = self.stopping.load(Ordering::Acquire);
             engines.extend(self.engines.lock().iter().cloned());
@@ -69,6 +79,14 @@ impl Background {
                 return;
             }
             let (mut pause, start) = (self.idle_poll, Instant::now());
+            if start - last_look > self.long_wait {
+                last_look = start;
+                // The others have a `Comm` to do this.
+                engines
+                    .iter()
+                    .filter(|engine| engine.tenure == Tenure::Guest)
+                    .for_each(|engine| engine.log_long_waits());
+            }
             for engine in engines.drain(..) {
                 if stopping {
                     engine.begin_close(Leftovers::Report);

@@ -40,7 +40,16 @@ const LONG_ROUND: Duration = Duration::from_micros(100);
 /// It keeps driving for at least this long after the last sign.
 const MOMENTUM: Duration = Duration::from_micros(300);
 
+/// Whose communicator it is.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Tenure {
+    Owner,
+    /// The host's. Other messages on it are not ours to discard, and other ranks join no collective.
+    Guest,
+}
+
 pub(super) struct Engine {
+    pub tenure: Tenure,
     pub rank: Rank,
     pub background: Arc<Background>,
     spin: Duration,
@@ -148,6 +157,7 @@ impl Engine {
     pub fn new(
         transfers: Transfers,
         rank: Rank,
+        tenure: Tenure,
         background: Arc<Background>,
         spin: Duration,
     ) -> Self {
@@ -164,7 +174,14 @@ impl Engine {
             standby: None,
             ring: false,
         };
-        Self { rank, background, spin, state: Mutex::new(state), closed: watch::Sender::new(false) }
+        Self {
+            tenure,
+            rank,
+            background,
+            spin,
+            state: Mutex::new(state),
+            closed: watch::Sender::new(false),
+        }
     }
 
     #[inline]
@@ -207,10 +224,20 @@ impl Engine {
 
     /// Keeps the communicator from closing until [`end_split`](Self::end_split).
     pub fn begin_split(&self) -> Result<super::raw::RawComm, Error> {
+        if self.tenure == Tenure::Guest {
+            return Err(Error::Invalid(
+                "an attached communicator makes no collective call; use `Mpi::duplicate` for that"
+                    .into(),
+            ));
+        }
         let mut state = self.state.lock();
         let Phase::Open = state.phase else { return Err(Error::ShutDown) };
         state.splits += 1;
         Ok(state.transfers.comm)
+    }
+
+    pub fn log_long_waits(&self) {
+        self.state.lock().transfers.ledger.log_long_waits(self.rank);
     }
 
     pub fn end_split(&self) {
@@ -287,6 +314,11 @@ impl Engine {
         let transfers = &mut state.transfers;
         match &mut state.phase {
             Phase::Open => {}
+            &mut Phase::Draining(leftovers) if self.tenure == Tenure::Guest => {
+                if !transfers.is_busy() {
+                    return self.retire(state, leftovers);
+                }
+            }
             Phase::Draining(leftovers) => {
                 transfers.drain(*leftovers);
                 if !transfers.is_busy() && state.splits == 0 {
@@ -306,15 +338,19 @@ impl Engine {
                         result.and_then(|()| transfers.comm.free()),
                         "closing the communicator",
                     );
-                    transfers.retire();
-                    state.phase = Phase::Closed;
-                    self.report_unreceived(state, leftovers);
-                    return None;
+                    return self.retire(state, leftovers);
                 }
             }
             Phase::Closed => return None,
         }
         Some(())
+    }
+
+    fn retire(&self, state: &mut State, leftovers: Leftovers) -> Option<()> {
+        state.transfers.retire();
+        state.phase = Phase::Closed;
+        self.report_unreceived(state, leftovers);
+        None
     }
 
     /// Tells those who wait for [`closed`](Self::closed).

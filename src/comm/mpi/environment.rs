@@ -3,15 +3,18 @@
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
-use std::thread::JoinHandle;
 
 use ::mpi::Threading;
 use ::mpi::environment::{self, Universe};
 
 use super::background::Background;
+use super::engine::Tenure;
+use super::host::stop_at_finalize;
 use super::raw::RawComm;
-use super::{MpiCommunicator, Settings, setup};
+use super::{HostComm, MpiCommunicator, Settings, setup};
 use crate::comm::Launcher;
+use crate::comm::Topology;
+use crate::comm::tag_space::{check_tags_needed, lowered};
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::memory::Memory;
@@ -21,12 +24,12 @@ use crate::memory::Memory;
 /// [`run`](crate::run) makes one for you. It cannot leave its thread, because MPI must be finalized
 /// on the thread that initialised it. If it is dropped instead, as on an error or a panic, MPI is
 /// not finalized, since that would wait for the other ranks: the launcher then ends the job when
-/// this process exits.
+/// this process exits. If the host application finalizes MPI, our communicators are closed first.
 pub struct Mpi {
     /// Present if we initialised MPI.
     universe: Option<ManuallyDrop<Universe>>,
     settings: Settings,
-    thread: JoinHandle<()>,
+    config: Config,
     not_send: PhantomData<*const ()>,
 }
 
@@ -35,7 +38,7 @@ impl Mpi {
     ///
     /// # Errors
     ///
-    /// If MPI's thread level is lower, its tag bound is too small, it has been finalized, or the
+    /// If MPI's thread level is lower, it has fewer tags than [`Config::tags_needed`], it has been finalized, or the
     /// launcher belongs to another MPI.
     pub fn init(config: &Config) -> Result<Self> {
         config.check()?;
@@ -63,12 +66,14 @@ impl Mpi {
                 )?;
             }
         }
-        let tag_bound = setup::tag_bound()?;
+        let tag_bound = lowered(setup::tag_bound()?, config);
+        check_tags_needed(tag_bound, config)?;
         tracing::debug!(%rank, size, %tag_bound, library = library(), "MPI is up");
-        let (background, thread) = Background::spawn(rank, config.idle_poll)?;
+        let background = Background::spawn(rank, config)?;
+        stop_at_finalize(&background).map_err(failed)?;
         let settings =
             Settings { background, memory: Memory::pooled(config), tag_bound, spin: config.spin };
-        Ok(Self { universe, settings, thread, not_send: PhantomData })
+        Ok(Self { universe, settings, config: config.clone(), not_send: PhantomData })
     }
 
     /// A duplicate of `MPI_COMM_WORLD`. Every rank must call this, and it blocks until they have.
@@ -77,24 +82,79 @@ impl Mpi {
     ///
     /// If MPI cannot make the communicator.
     pub fn world(&self) -> Result<MpiCommunicator> {
-        let made = RawComm::world().duplicate().and_then(|comm| {
-            comm.make_errors_return()?;
-            let nodes = comm.all_gather(comm.node_leader()?)?;
+        self.duplicate_raw(RawComm::world())
+    }
+
+    /// A duplicate of a host application's communicator, whose traffic never meets the host's. Give
+    /// it to [`Comm::new`](crate::Comm::new). Every rank of `host` must call this, and it blocks
+    /// until they have.
+    ///
+    /// # Errors
+    ///
+    /// If `host` is null or an intercommunicator, or MPI cannot duplicate it.
+    pub fn duplicate<'a>(&self, host: impl Into<HostComm<'a>>) -> Result<MpiCommunicator> {
+        self.check_running().and_then(|()| self.duplicate_raw(host.into().checked()?))
+    }
+
+    /// Plain messages on `MPI_COMM_WORLD` itself: see [`attach`](Self::attach).
+    ///
+    /// # Errors
+    ///
+    /// If MPI has been finalized.
+    pub fn attach_world(&self) -> Result<MpiCommunicator> {
+        // SAFETY: the world is valid until `MPI_Finalize`, which closes the result first.
+        unsafe { self.attach(HostComm::from_raw(RawComm::world().0)) }
+    }
+
+    /// Plain messages on the host's own communicator and tags, for peers that are written in C,
+    /// Fortran or Python. It makes no collective call, at closing either, so it cannot be split or
+    /// become a `Comm`, and it counts each rank as a node. It leaves the communicator's error
+    /// handler as it is, and closing it waits for its sends and discards nothing that is the host's.
+    ///
+    /// # Errors
+    ///
+    /// If `host` is null or an intercommunicator.
+    ///
+    /// # Safety
+    ///
+    /// The host must not free the communicator until the result has closed.
+    pub unsafe fn attach<'a>(&self, host: impl Into<HostComm<'a>>) -> Result<MpiCommunicator> {
+        let comm = self.check_running().and_then(|()| host.into().checked())?;
+        let made = comm.rank_and_size().and_then(|(_, size)| {
             MpiCommunicator::new(
                 comm,
-                &nodes,
-                self.settings.for_node_of(comm.rank_and_size()?.0, &nodes),
+                &(0..size as u32).collect::<Vec<_>>(),
+                Tenure::Guest,
+                self.settings.clone(),
             )
         });
-        made.map_err(|code| code.during("duplicating MPI_COMM_WORLD"))
+        made.map_err(|code| code.during("attaching to the host's communicator"))
+    }
+
+    fn duplicate_raw(&self, comm: RawComm) -> Result<MpiCommunicator> {
+        self.check_running()?;
+        let made = comm.duplicate().and_then(|comm| {
+            comm.make_errors_return()?;
+            let nodes = comm.all_gather(comm.node_leader()?)?;
+            let settings = self.settings.for_node_of(comm.rank_and_size()?.0, &nodes);
+            MpiCommunicator::new(
+                comm,
+                &Topology::labels(nodes, &self.config),
+                Tenure::Owner,
+                settings,
+            )
+        });
+        made.map_err(|code| code.during("duplicating the communicator"))
+    }
+
+    fn check_running(&self) -> Result<()> {
+        if environment::is_finalized() { Err(Error::ShutDown) } else { Ok(()) }
     }
 
     /// Closes every communicator, which blocks until the other ranks close theirs. Then finalizes
     /// MPI if [`init`](Self::init) initialised it.
     pub fn finalize(self) {
         self.settings.background.stop();
-        // A panic there has already aborted the job.
-        let _ = self.thread.join();
         drop(self.universe.map(ManuallyDrop::into_inner));
     }
 }
@@ -102,7 +162,7 @@ impl Mpi {
 impl Settings {
     /// With more ranks than cores, a rank that spins keeps the one that it waits for from running.
     fn for_node_of(&self, rank: crate::comm::Rank, nodes: &[u32]) -> Self {
-        let neighbours = crate::comm::Topology::new(rank, nodes).ranks_on_node();
+        let neighbours = Topology::new(rank, nodes).ranks_on_node();
         let spin = if neighbours > crate::runtime::node_cores() {
             std::time::Duration::ZERO
         } else {

@@ -7,6 +7,7 @@ mod admission;
 mod background;
 mod engine;
 mod environment;
+mod host;
 mod raw;
 mod setup;
 mod staging;
@@ -19,11 +20,12 @@ use std::time::Duration;
 pub use environment::Mpi;
 use futures::FutureExt;
 use futures::future::BoxFuture;
+pub use host::HostComm;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use self::background::Background;
-use self::engine::Engine;
+use self::engine::{Engine, Tenure};
 use self::raw::{Called, RawComm};
 use self::transfers::Transfers;
 use super::address::{Envelope, Pattern};
@@ -53,12 +55,17 @@ struct Settings {
 }
 
 impl MpiCommunicator {
-    /// Takes over `comm`, whose ranks are on `nodes`.
-    fn new(comm: RawComm, nodes: &[u32], settings: Settings) -> Called<Self> {
+    /// The ranks of `comm` are on `nodes`.
+    fn new(comm: RawComm, nodes: &[u32], tenure: Tenure, settings: Settings) -> Called<Self> {
         let (rank, size) = comm.rank_and_size()?;
         let transfers = Transfers::new(comm, rank, settings.memory.clone())?;
-        let engine =
-            Arc::new(Engine::new(transfers, rank, Arc::clone(&settings.background), settings.spin));
+        let engine = Arc::new(Engine::new(
+            transfers,
+            rank,
+            tenure,
+            Arc::clone(&settings.background),
+            settings.spin,
+        ));
         settings.background.add(Arc::clone(&engine));
         Ok(Self {
             engine,
@@ -87,9 +94,9 @@ impl MpiCommunicator {
         let before = last_split.take();
         let split = move || {
             drop(before.map(JoinHandle::join));
-            let child = parent
-                .split(color, key)
-                .and_then(|comm| Self::new(comm, &comm.all_gather(node as u32)?, settings));
+            let child = parent.split(color, key).and_then(|comm| {
+                Self::new(comm, &comm.all_gather(node as u32)?, Tenure::Owner, settings)
+            });
             let child = child.map_err(|code| code.during("splitting the communicator"));
             engine.end_split();
             // If the caller has gone, this drops the child, which closes it.
@@ -157,6 +164,10 @@ impl Communicator for MpiCommunicator {
     fn close(&self, leftovers: Leftovers) -> BoxFuture<'static, ()> {
         self.engine.begin_close(leftovers);
         self.engine.closed().boxed()
+    }
+
+    fn log_long_waits(&self) {
+        self.engine.log_long_waits();
     }
 
     fn abort(&self, cause: &str) {

@@ -12,13 +12,17 @@ use crate::comm::Ticket;
 use crate::comm::address::{Envelope, Pattern};
 
 /// The longest receive that is posted.
-pub(super) const STAGED_BYTES: usize = 1024;
+const POSTED_BYTES: usize = 1024;
+
+/// A slot is far longer, so that it keeps a longer message for the next receive if this one is
+/// dropped. Its pages cost nothing until they are written.
+pub(super) const STAGED_BYTES: usize = 1 << 20;
 
 /// MPI searches posted receives linearly.
 const MAX_POSTED: usize = 16;
 
 /// The data, a gap, and the one byte past it.
-pub(super) type Slot = Box<[u8; STAGED_BYTES + 2]>;
+pub(super) type Slot = Box<[u8]>;
 
 pub(super) struct Staging {
     /// The type with the gap, which lies within a [`Slot`].
@@ -50,7 +54,7 @@ impl Staging {
 
     #[inline]
     pub fn has_room(&self, capacity: usize) -> bool {
-        self.enabled && capacity <= STAGED_BYTES && self.posted.len() < MAX_POSTED
+        self.enabled && capacity <= POSTED_BYTES && self.posted.len() < MAX_POSTED
     }
 
     /// Whether a posted receive could take a message that `pattern` matches.
@@ -61,7 +65,7 @@ impl Staging {
 
     #[inline]
     pub fn slot(&mut self) -> Slot {
-        self.spare.pop().unwrap_or_else(|| Box::new([0; _]))
+        self.spare.pop().unwrap_or_else(|| vec![0; STAGED_BYTES + 2].into())
     }
 
     #[inline]

@@ -51,6 +51,7 @@ pub(super) struct Transfers {
     fetching: usize,
     /// Where the round of patterns goes on.
     cursor: usize,
+    turns: u32,
 }
 
 enum Live {
@@ -106,6 +107,7 @@ impl Transfers {
             staging: Staging::new(errors_return)?,
             fetching: 0,
             cursor: 0,
+            turns: 0,
         })
     }
 
@@ -224,6 +226,11 @@ impl Transfers {
     /// The same, but looks for other messages only if the ticket's is not there. Gives its outcome.
     #[inline]
     pub fn step_for(&mut self, ticket: Ticket) -> Option<Outcome> {
+        // A task whose own message is always there must not starve the receives that are parked.
+        self.turns = self.turns.wrapping_add(1);
+        if self.turns.is_multiple_of(32) && self.ledger.mailbox.patterns() > 1 {
+            self.search();
+        }
         let before = self.events;
         self.step_only(ticket).or_else(|| {
             let others =

@@ -96,6 +96,9 @@ impl Target {
             }
             occupied = true;
         }
+        if occupied && metadata.permissions().readonly() {
+            return refuse("is read-only, so --overwrite will not replace it");
+        }
         if self.parent().metadata().map_err(at(self.parent()))?.dev() != metadata.dev() {
             return refuse(
                 "is a mount point, which cannot be replaced by a rename; use a folder inside it",
@@ -125,6 +128,9 @@ fn lock(hidden: &Path, output: &Path) -> Result<Option<File>> {
     loop {
         fs::create_dir_all(hidden)
             .map_err(|cause| at(output)(format!("cannot make a folder beside it: {cause}")))?;
+        if hidden.is_symlink() {
+            return Err(at(hidden)("this name is rankwire's own, and must not be a link"));
+        }
         let file = match File::options().append(true).create(true).open(&path) {
             // A run that was just ending has removed the folder, or below, the file.
             Err(error) if error.kind() == ErrorKind::NotFound && !path.is_symlink() => continue,
@@ -148,16 +154,21 @@ impl Staging {
     pub fn publish(&self) -> Result<()> {
         let (output, marker) = (&self.target.path, self.files.join(SUCCESS));
         File::create(&marker).and_then(|marker| marker.sync_all()).map_err(at(&marker))?;
-        if let Ok(existing) = output.metadata() {
-            fs::set_permissions(&self.files, existing.permissions()).map_err(at(&self.files))?;
-        }
+        let permissions = output.metadata().map(|existing| existing.permissions());
         sync_folder(&self.files)?;
         // The user may have put something there during the run.
         if self.target.check()? {
             fs::rename(output, self.hidden.join(PREVIOUS)).map_err(at(output))?;
         }
         fs::rename(&self.files, output).map_err(at(output))?;
-        sync_folder(self.target.parent())
+        // The result stands now, so nothing may fail the run any more.
+        let kept = permissions.map_or(Ok(()), |permissions| {
+            fs::set_permissions(output, permissions).map_err(at(output))
+        });
+        if let Err(error) = kept.and(sync_folder(self.target.parent())) {
+            tracing::warn!(%error, "the output is in place, but may lack its permissions or not outlive a power cut");
+        }
+        Ok(())
     }
 
     /// Puts back a result that has no successor, and removes everything else but the lock.
@@ -172,7 +183,9 @@ impl Staging {
         for entry in fs::read_dir(&self.hidden).map_err(at(&self.hidden))? {
             let path = entry.map_err(at(&self.hidden))?.path();
             // Without a lock, other folders may belong to a run that is still going.
-            if path == self.files || (self.lock.is_some() && !path.ends_with(LOCK)) {
+            let is_staged =
+                path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"new-"));
+            if path == self.files || (self.lock.is_some() && is_staged) {
                 fs::remove_dir_all(&path).map_err(at(&path))?;
             }
         }

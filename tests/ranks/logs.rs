@@ -1,0 +1,58 @@
+//! A wait that lasts long says once what it waits for.
+
+use std::io::{Read, Seek};
+use std::sync::Arc;
+use std::time::Duration;
+
+use libtest_mimic::Trial;
+use rankwire::comm::LocalCommunicator;
+use rankwire::{Comm, Communicator, Config, Rank, Tag};
+use tokio::time::sleep;
+
+use crate::suite::{Case, Outcome, paused};
+
+async fn hang(comm: Comm) -> Outcome {
+    let (sender, mut receiver) = comm.channel("orders")?;
+    if comm.rank() == Rank(1) {
+        sleep(Duration::from_secs(100)).await;
+        return Ok(sender.finish()?);
+    }
+    sender.finish()?;
+    let stuck = async {
+        tokio::join!(
+            comm.recv_from(Rank(1), Tag(7)),
+            comm.send(Rank(1), Tag(8), vec![0_u8; 1 << 20].into()),
+            receiver.recv()
+        )
+    };
+    assert!(tokio::time::timeout(Duration::from_secs(50), stuck).await.is_err());
+    Ok(())
+}
+
+pub fn trial() -> Trial {
+    Trial::test("logs::a_long_wait_is_logged_once", || {
+        let file = Arc::new(tempfile::tempfile()?);
+        let subscriber =
+            tracing_subscriber::fmt().with_ansi(false).with_writer(Arc::clone(&file)).finish();
+        let mut config = Config::default();
+        config.long_wait = Duration::from_secs(5);
+        let case = Case { module: "logs", name: "hang", run: |comm| Box::pin(hang(comm)) };
+        // With one subscriber, `tracing` would cache whatever another test's thread has, which is none.
+        let _second = tracing::Dispatch::new(tracing_subscriber::registry());
+        tracing::subscriber::with_default(subscriber, || {
+            case.on_all(&paused(), LocalCommunicator::world(2, &config), &config)
+        })?;
+
+        let mut log = String::new();
+        (&*file).rewind().and_then(|()| (&*file).read_to_string(&mut log))?;
+        for line in [
+            r#""receive" peer=1 tag=7"#,
+            r#""send" peer=1 tag=8"#,
+            r#"name="orders" peers=[1]"#,
+            r#"rank=0 operation="shutdown""#,
+        ] {
+            assert_eq!(log.matches(line).count(), 1, "{line} in {log}");
+        }
+        Ok(())
+    })
+}
