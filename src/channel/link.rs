@@ -24,6 +24,8 @@ pub(super) struct Link {
     frame: Vec<u8>,
     /// Whether it has sent since the router last ran. Only then do messages wait to be packed.
     busy: bool,
+    /// Whether frames have been filling up.
+    streaming: bool,
     /// Credit spent on frames that the peer has not reported read.
     in_window: usize,
     offered: VecDeque<Buffer>,
@@ -44,6 +46,7 @@ impl Link {
             peer,
             frame: Vec::new(),
             busy: false,
+            streaming: false,
             in_window: 0,
             offered: VecDeque::new(),
             held: 0,
@@ -65,10 +68,11 @@ impl Link {
     #[inline]
     pub fn pack(&mut self, port: &mut Port, label: &Label, message: &[u8]) -> bool {
         if self.frame.is_empty() {
-            self.frame = Record::Data.encode(self.channel, ENTRY_OVERHEAD + message.len());
+            self.start_frame(message.len());
         }
         pack(&mut self.frame, label, message);
         let full = self.frame.len() >= FRAME_BYTES;
+        self.streaming |= full;
         if full || !self.busy {
             self.flush(port);
         }
@@ -77,6 +81,17 @@ impl Link {
             port.wake();
         }
         full
+    }
+
+    fn start_frame(&mut self, first_message: usize) {
+        let expected =
+            if self.busy && std::mem::take(&mut self.streaming) { FRAME_BYTES } else { 0 };
+        self.frame = Record::Data.encode(self.channel, expected + ENTRY_OVERHEAD + first_message);
+        // The peer's core last read this memory. Writing it all now takes it back in one sweep,
+        // where each message would otherwise wait for its own cache line.
+        let header = self.frame.len();
+        self.frame.resize(header + expected, 0);
+        std::hint::black_box(&mut self.frame).truncate(header);
     }
 
     /// Sends a large message, after all that came before it.
@@ -92,10 +107,12 @@ impl Link {
     }
 
     pub fn flush(&mut self, port: &mut Port) {
-        let frame = std::mem::take(&mut self.frame);
+        let mut frame = std::mem::take(&mut self.frame);
         if frame.is_empty() {
             return;
         }
+        // Credit counts its length, so it must not keep much more alive.
+        frame.shrink_to(2 * frame.len());
         if self.in_window + charge(frame.len()) <= port.window {
             self.in_window += charge(frame.len());
             port.send_frame(self.peer, frame.into());

@@ -98,8 +98,15 @@ impl Sink<Buffer> for SendHalf {
         self.sender.push(self.peer, &Label::default(), &message)
     }
 
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Result<()>> {
-        Poll::Ready(self.sender.flush(self.peer))
+    /// It waits for room too. Callers such as tarpc take a flushed sink to be ready, and would spin.
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        self.sender.flush(self.peer)?;
+        match self.poll_ready(cx) {
+            Poll::Ready(Err(Error::Finished { .. } | Error::ReceiverGone { .. })) => {
+                Poll::Ready(Ok(()))
+            }
+            room => room,
+        }
     }
 
     fn poll_close(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Result<()>> {

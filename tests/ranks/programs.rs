@@ -124,7 +124,8 @@ fn expect(
     succeeds: bool,
     says: &'static [&str],
 ) -> Trial {
-    Trial::test(format!("programs::{name}::{start:?}"), move || {
+    let backend = if let Start::Threads(_) = start { "threads" } else { "mpi" };
+    Trial::test(format!("programs::{backend}::{name}"), move || {
         let output = run(start, program, variables);
         let printed =
             String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();

@@ -119,6 +119,10 @@ async fn a_stalled_connection_stops_its_sender_and_no_other(comm: Comm) -> Outco
         sent += 5000;
         assert!(sent < 2 << 20, "the sender never waits");
     }
+    assert!(
+        timeout(Duration::from_millis(5), stalled.flush()).await.is_err(),
+        "flushed, yet not ready"
+    );
     let (calling, mut called) = ring(&comm, "lively").await?;
     calling.send(numbered(1, 3 << 20)).await?;
     assert_eq!(number_of(&called.recv().await?.unwrap()), 1);
