@@ -48,11 +48,33 @@ pub struct Config {
     pub send_credit: ByteSize,
     /// Bytes that all channels of a rank may hold for readers that have not read them yet.
     pub receive_credit: ByteSize,
+    /// The bytes that a rank's shuffles may hold before they spill. 0 means its share of half of the
+    /// node's or the cgroup's memory.
+    pub memory_limit: ByteSize,
+    /// Where to spill. Empty means the temporary folder if that is on a disk, and otherwise beside
+    /// the command's output, or in `/var/tmp` for the library.
+    pub spill_dir: PathBuf,
+    /// How chunks are compressed on their way to other ranks.
+    pub wire_compression: Codec,
+    /// How chunks are compressed in the spill file.
+    pub spill_compression: Codec,
     /// How long unused pool memory is kept before it goes back to the system.
     #[serde(with = "humantime_serde")]
     pub pool_idle: Duration,
     /// Whether Parquet's INT96 timestamps are read as nanoseconds, not microseconds.
     pub int96_nanoseconds: bool,
+}
+
+/// A way to compress a shuffle's chunks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Codec {
+    /// Not at all.
+    None,
+    /// LZ4.
+    Lz4,
+    /// Zstandard at level 1.
+    Zstd,
 }
 
 impl Default for Config {
@@ -69,6 +91,10 @@ impl Default for Config {
             idle_poll: Duration::from_millis(3),
             send_credit: ByteSize::mib(64),
             receive_credit: ByteSize::mib(64),
+            memory_limit: ByteSize(0),
+            spill_dir: PathBuf::new(),
+            wire_compression: Codec::None,
+            spill_compression: Codec::None,
             pool_idle: Duration::from_secs(10),
             int96_nanoseconds: false,
         }
@@ -101,7 +127,12 @@ impl Config {
         }
         for (name, text) in &variables {
             let Some(key) = name.strip_prefix("RANKWIRE_") else { continue };
-            let value = text.parse().unwrap_or_else(|_| toml::Value::from(text.as_str()));
+            // A folder's name may look like a number.
+            let value = text
+                .parse()
+                .ok()
+                .filter(|_| !key.ends_with("_DIR"))
+                .unwrap_or_else(|| toml::Value::from(text.as_str()));
             table.insert(key.to_lowercase(), value);
             table.clone().try_into::<Self>().map_err(bad(name))?;
         }

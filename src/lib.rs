@@ -8,6 +8,8 @@ pub mod dataset;
 mod error;
 #[cfg(feature = "arrow")]
 pub mod frame;
+#[cfg(test)]
+mod fuzz;
 mod job;
 pub mod memory;
 mod runtime;

@@ -38,7 +38,7 @@ impl Router {
         table.switchboard.dialled += 1;
         let id = ChannelId::call(self.backend().rank(), peer, table.switchboard.dialled);
         table.port.signal(peer, id, &Record::Dial(name.into()));
-        Ok(self.ends(table, id, name, in_use))
+        Ok(self.ends(table, id, name, None, in_use))
     }
 
     /// Answers the calls for `name`, those that are waiting too.
@@ -83,7 +83,7 @@ impl Router {
         let Some((id, peer)) = call.and_then(|id| Some((id, id.peer()?))) else {
             return Poll::Pending;
         };
-        let (sender, receiver) = self.ends(table, id, name, in_use);
+        let (sender, receiver) = self.ends(table, id, name, None, in_use);
         Poll::Ready(Ok((peer, sender, receiver)))
     }
 }

@@ -17,6 +17,8 @@ pub(super) struct Inbox {
     answered: usize,
     /// Credit held by payloads that are accepted and not yet read.
     held: usize,
+    /// What it may hold, whatever the pool has.
+    pub cap: Option<usize>,
     /// Whether the channel is in the port's queue for a tag.
     pub starved: bool,
 }
@@ -62,7 +64,9 @@ impl Inbox {
         while let Some(item) = self.items.get_mut(self.answered) {
             if let Content::Offered(len) = item.content {
                 let charge = charge(len);
-                if self.starved || !port.receiving.admits(self.held, charge) {
+                let capped = self.held > 0
+                    && self.cap.is_some_and(|cap| self.held.saturating_add(charge) > cap);
+                if self.starved || capped || !port.receiving.admits(self.held, charge) {
                     return;
                 }
                 let Some(tag) = port.lend_tag() else {

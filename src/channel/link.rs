@@ -31,6 +31,8 @@ pub(super) struct Link {
     offered: VecDeque<Buffer>,
     /// Credit held by payloads that are offered or on their way.
     held: usize,
+    /// What it may hold, whatever the pool has.
+    pub cap: usize,
     /// The peer takes no more.
     pub closed: bool,
     /// Credit for the peer's frames that have been read and not yet reported.
@@ -40,7 +42,7 @@ pub(super) struct Link {
 }
 
 impl Link {
-    pub fn new(channel: ChannelId, peer: Rank) -> Self {
+    pub fn new(channel: ChannelId, peer: Rank, cap: usize) -> Self {
         Self {
             channel,
             peer,
@@ -50,6 +52,7 @@ impl Link {
             in_window: 0,
             offered: VecDeque::new(),
             held: 0,
+            cap,
             closed: false,
             owed: 0,
             refused: false,
@@ -57,7 +60,7 @@ impl Link {
     }
 
     pub fn has_room(&self, port: &Port) -> bool {
-        self.closed || port.sending.admits(self.held, 0)
+        self.closed || (self.held <= self.cap && port.sending.admits(self.held, 0))
     }
 
     pub fn is_settled(&self) -> bool {

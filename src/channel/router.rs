@@ -42,6 +42,7 @@ impl Router {
     pub fn open(
         self: &Arc<Self>,
         name: &str,
+        cap: Option<usize>,
         in_use: &watch::Receiver<bool>,
     ) -> Result<(Sender, Receiver)> {
         let table = &mut *self.table.lock();
@@ -56,7 +57,7 @@ impl Router {
         }
         let id = ChannelId { name: hash, round: *rounds };
         *rounds += 1;
-        Ok(self.ends(table, id, name, in_use))
+        Ok(self.ends(table, id, name, cap, in_use))
     }
 
     pub(super) fn ends(
@@ -64,11 +65,12 @@ impl Router {
         table: &mut Table,
         id: ChannelId,
         name: &str,
+        cap: Option<usize>,
         in_use: &watch::Receiver<bool>,
     ) -> (Sender, Receiver) {
         tracing::debug!(rank = %self.backend.rank(), name, round = id.round, "channel opens");
         let channel = table.channels.entry(id).or_insert_with(|| Channel::new(id));
-        channel.open(&mut table.port, name);
+        channel.open(&mut table.port, name, cap);
         let end = || End { router: Arc::clone(self), id, _in_use: in_use.clone() };
         (Sender::new(end(), Arc::clone(&channel.room)), Receiver::new(end()))
     }

@@ -36,6 +36,7 @@ pub(super) struct Channel {
     pub room: Arc<Notify>,
     pub inbox: Inbox,
     links: FxHashMap<Rank, Link>,
+    link_cap: usize,
     finished: bool,
     receiving: bool,
     /// The peers that have sent everything.
@@ -60,6 +61,7 @@ impl Channel {
             room: Arc::default(),
             inbox: Inbox::default(),
             links: FxHashMap::default(),
+            link_cap: usize::MAX,
             finished: false,
             receiving: true,
             ended: Vec::new(),
@@ -68,7 +70,11 @@ impl Channel {
         }
     }
 
-    pub fn open(&mut self, port: &mut Port, name: &str) {
+    /// `cap` bounds the bytes that it holds in each direction, on top of the rank's pools.
+    pub fn open(&mut self, port: &mut Port, name: &str, cap: Option<usize>) {
+        (self.inbox.cap, self.link_cap) =
+            (cap, cap.map_or(usize::MAX, |cap| cap / (port.backend.size() - 1).max(1)));
+        self.links.values_mut().for_each(|link| link.cap = self.link_cap);
         (self.name, self.opened, self.ends) = (Some(name.into()), true, 2);
         self.accept(port);
     }
@@ -85,7 +91,7 @@ impl Channel {
 
     #[inline]
     pub fn link(&mut self, peer: Rank) -> &mut Link {
-        self.links.entry(peer).or_insert_with(|| Link::new(self.id, peer))
+        self.links.entry(peer).or_insert_with(|| Link::new(self.id, peer, self.link_cap))
     }
 
     fn label(&self) -> String {
@@ -113,7 +119,8 @@ impl Channel {
     #[inline]
     pub fn open_link(&mut self, port: &Port, peer: Rank) -> Result<&mut Link> {
         self.check_sending(port)?;
-        let link = self.links.entry(peer).or_insert_with(|| Link::new(self.id, peer));
+        let link =
+            self.links.entry(peer).or_insert_with(|| Link::new(self.id, peer, self.link_cap));
         if link.closed {
             let name = self.name.as_deref().unwrap_or_default().into();
             return Err(Error::ReceiverGone { name, peer: peer.0 });

@@ -240,7 +240,36 @@ impl Iterator for Unpacker {
 mod tests {
     use super::*;
 
-    const CHANNEL: ChannelId = ChannelId { name: [1, 2], round: 3 };
+    const CHANNEL: ChannelId = ChannelId { name: [1, 4], round: 3 };
+
+    #[test]
+    fn fuzz_a_damaged_frame_is_an_error_or_stays_within_its_bytes() {
+        let mut data = Record::Data.encode(CHANNEL, 0);
+        (0..5).for_each(|n| pack(&mut data, &[n % 2, 0, 0], &[7; 9]));
+        let others = [
+            Record::Offer(9, Shape::Single([1, 2, 3])),
+            Record::Abort(Rank(1), "é".into()),
+            Record::Accept(Tag(1)),
+        ];
+        for good in others.iter().map(|record| record.encode(CHANNEL, 0)).chain([data]) {
+            for damaged in crate::fuzz::mutations(&good) {
+                if let Ok((channel, record)) = Record::decode(&damaged) {
+                    assert_eq!(
+                        Record::decode(&record.encode(channel.remote(), 0)),
+                        Ok((channel, record))
+                    );
+                }
+                let len = damaged.len();
+                assert!(
+                    Unpacker::new(damaged.into())
+                        .flatten()
+                        .map(|(_, message)| 4 + message.len())
+                        .sum::<usize>()
+                        <= len
+                );
+            }
+        }
+    }
 
     #[test]
     fn a_frame_of_another_version_is_refused_with_both_numbers() {

@@ -3,16 +3,20 @@
 //! The run is a series of steps. Every rank learns how each step went on every other, so all of
 //! them stop at the same point and with the same error.
 
+mod allowance;
 mod input;
+mod options;
 mod output;
 mod plan;
+mod routing;
 mod run;
 mod schema;
 mod steps;
 mod summary;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
+pub use options::{Compression, DatasetShuffle, Format, Hash};
 pub use steps::{Control, Progress};
 pub use summary::{PartitionSummary, Summary};
 
@@ -24,22 +28,6 @@ pub const MAX_PARTITIONS: usize = 100_000;
 
 /// The most input files.
 pub const MAX_FILES: usize = 1_000_000;
-
-/// What to shuffle, how, and where to. Paths are on a file system that all ranks share.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct DatasetShuffle {
-    /// Files, and folders to search for files.
-    pub inputs: Vec<PathBuf>,
-    /// The folder to make.
-    pub output: PathBuf,
-    /// The key columns. With none, rows are dealt evenly.
-    pub keys: Vec<String>,
-    /// How many partitions. It must be given with keys, and is otherwise one per rank.
-    pub partitions: Option<usize>,
-    /// Whether to replace an earlier output of rankwire's.
-    pub overwrite: bool,
-}
 
 impl DatasetShuffle {
     /// Runs the shuffle. Every rank must call it with the same description, and gets the same result.

@@ -9,18 +9,23 @@ use arrow_schema::TimeUnit;
 use futures::future::join_all;
 use tokio::runtime::Handle;
 
+use super::allowance::Allowance;
 use super::input::{InputFile, Reader, Survey, check_visible, list};
 use super::output::{
-    ParquetOutput, Record, Staging, Target, check_staging_visible, write_partitions,
+    IpcOutput, Output, ParquetOutput, Record, Staging, Target, check_staging_visible,
+    write_partitions,
 };
 use super::plan::{Piece, divide, pieces};
+use super::routing::{Routing, record_for};
 use super::schema::Layout;
 use super::steps::{blocking, together};
-use super::{Control, DatasetShuffle, MAX_PARTITIONS, PartitionSummary, Summary};
+use super::{Control, DatasetShuffle, Format, PartitionSummary, Summary};
 use crate::comm::{Communicator, Rank};
 use crate::error::{Error, Result};
-use crate::frame::{FrameInserter, FrameShuffle, Partitioner};
+use crate::frame::{FrameInserter, FrameShuffle};
 use crate::job::Comm;
+use crate::memory::{SpillFile, default_spill_folder};
+use crate::shuffle::Statistics;
 
 struct Run<'a> {
     job: &'a DatasetShuffle,
@@ -31,8 +36,10 @@ struct Run<'a> {
 /// All that is worked out before a row moves.
 struct Plan {
     reader: Arc<Reader>,
-    output: Arc<ParquetOutput>,
+    output: Arc<Output>,
+    routing: Arc<Routing>,
     record: Record,
+    allowance: Allowance,
     /// This rank's part of the input.
     share: Vec<Piece>,
 }
@@ -40,9 +47,9 @@ struct Plan {
 pub(super) async fn run(job: &DatasetShuffle, comm: &Comm, control: &Control) -> Result<Summary> {
     let start = Instant::now();
     let run = Run { job, comm, control };
-    let (files, partitions) = run.list().await?;
+    let (files, record) = run.list().await?;
     let survey = run.survey(&files).await?;
-    let (plan, staging, folder) = run.stage(&files, survey, partitions).await?;
+    let (plan, staging, folder) = run.stage(&files, survey, record).await?;
 
     let published = async {
         run.step(blocking({
@@ -52,7 +59,7 @@ pub(super) async fn run(job: &DatasetShuffle, comm: &Comm, control: &Control) ->
         .await?;
         let written =
             run.step(async { Ok((run.shuffle(plan, &folder).await?, comm.cores())) }).await?;
-        let (partitions, cores): (Vec<_>, _) = written.into_iter().unzip();
+        let ((partitions, ranks), cores): ((Vec<_>, _), _) = written.into_iter().unzip();
         let mut partitions: Vec<PartitionSummary> = partitions.concat();
         partitions.sort_by_key(|written| written.partition);
         let (rows, expected) =
@@ -64,7 +71,7 @@ pub(super) async fn run(job: &DatasetShuffle, comm: &Comm, control: &Control) ->
         }
         let staging = staging.clone();
         run.step(blocking(move || staging.map_or(Ok(()), |staging| staging.publish()))).await?;
-        Ok((rows, partitions, cores))
+        Ok((rows, partitions, ranks, cores))
     };
     let published = published.await;
     let clear_up = move || {
@@ -72,7 +79,7 @@ pub(super) async fn run(job: &DatasetShuffle, comm: &Comm, control: &Control) ->
         Ok(())
     };
     blocking(clear_up).await?;
-    let (rows, partitions, cores) = published?;
+    let (rows, partitions, ranks, cores) = published?;
     Ok(Summary {
         rows,
         input_files: files.len(),
@@ -87,6 +94,7 @@ pub(super) async fn run(job: &DatasetShuffle, comm: &Comm, control: &Control) ->
             .unwrap_or_default(),
         partitions,
         cores,
+        ranks,
     })
 }
 
@@ -110,20 +118,24 @@ impl Run<'_> {
         }
     }
 
-    /// Rank 0 checks the call and lists the files. Gives them, and the partition count.
-    async fn list(&self) -> Result<(Arc<Vec<InputFile>>, usize)> {
+    /// Rank 0 checks the call and lists the files. Gives them, and the output's record.
+    async fn list(&self) -> Result<(Arc<Vec<InputFile>>, Record)> {
         let (job, control, leads, ranks) =
             (self.job.clone(), self.control.clone(), self.leads(), self.comm.size());
         let call = format!("{job:?} {:?}", self.int96());
+        let spill_dir = self.comm.config().spill_dir.clone();
         let listing = blocking(move || {
-            let partitions = job.partition_count(ranks)?;
+            let record = record_for(&job, ranks)?;
+            if !spill_dir.as_os_str().is_empty() {
+                SpillFile::create(&spill_dir)?;
+            }
             let mut files = Vec::new();
             if leads {
                 let target = Target::new(&job.output, job.overwrite)?;
                 files = list(&job.inputs, &target.path, &control)?;
                 target.check()?;
             }
-            Ok((twox_hash::XxHash3_128::oneshot(call.as_bytes()), files, partitions))
+            Ok((twox_hash::XxHash3_128::oneshot(call.as_bytes()), files, record))
         });
         let mut listings = self.step(listing).await?;
         if let Some(rank) = listings.iter().position(|(call, ..)| *call != listings[0].0) {
@@ -131,8 +143,8 @@ impl Run<'_> {
                 "rank 0 and rank {rank} were called with different arguments"
             )));
         }
-        let (_, files, partitions) = listings.swap_remove(0);
-        Ok((Arc::new(files), partitions))
+        let (_, files, record) = listings.swap_remove(0);
+        Ok((Arc::new(files), record))
     }
 
     /// Each core of each rank looks at a stretch of the files.
@@ -162,28 +174,38 @@ impl Run<'_> {
         &self,
         files: &Arc<Vec<InputFile>>,
         surveys: Vec<Survey>,
-        partitions: usize,
+        record: Record,
     ) -> Result<(Plan, Option<Arc<Staging>>, PathBuf)> {
         let (job, files, int96) = (self.job.clone(), Arc::clone(files), self.int96());
         let (rank, ranks, leads, control) =
             (self.comm.rank(), self.comm.size(), self.leads(), self.control.clone());
+        let (budget, cores) = (self.comm.budget().clone(), self.comm.cores().rank);
         let prepare = blocking(move || {
             let survey = Survey::join(surveys, &files)?;
-            let layout = Arc::new(Layout::new(&survey, &files, true)?);
-            if !job.keys.is_empty() {
-                Partitioner::new(layout.working.clone(), &job.keys, partitions)?;
-            }
-            let output = Arc::new(ParquetOutput::new(Arc::clone(&layout), &files, &job.keys)?);
+            let layout = Arc::new(Layout::new(&survey, &files, job.format == Format::Parquet)?);
+            let routing = Arc::new(Routing::new(&job, &record, &layout.working)?);
+            let output = Arc::new(match job.format {
+                Format::Parquet => Output::Parquet(Box::new(ParquetOutput::new(
+                    Arc::clone(&layout),
+                    &files,
+                    &job,
+                )?)),
+                Format::Arrow => Output::Ipc(IpcOutput::new(Arc::clone(&layout), job.compression)?),
+            });
+            let allowance = Allowance::new(&budget, cores, survey.decoder_bytes)?;
             let all = pieces(survey.files.iter().map(|file| &file.groups[..]));
             control.expect_rows(all.last().map_or(0, |piece| piece.rows_before + piece.rows.end));
             let share = divide(all, ranks).swap_remove(rank.index());
-            let reader = Arc::new(Reader { files, surveys: survey.files, layout, int96 });
+            let reader = Arc::new(Reader {
+                files,
+                surveys: survey.files,
+                layout,
+                int96,
+                batch_bytes: allowance.batch_bytes,
+            });
             let staging =
                 leads.then(|| Target::new(&job.output, job.overwrite)?.stage()).transpose()?;
-            Ok((
-                Plan { reader, output, record: Record::new(&job.keys, partitions), share },
-                staging.map(Arc::new),
-            ))
+            Ok((Plan { reader, output, routing, record, allowance, share }, staging.map(Arc::new)))
         });
         let mut prepared = None;
         let folders = self.step(async {
@@ -197,29 +219,35 @@ impl Run<'_> {
 
     async fn shuffle(
         &self,
-        Plan { reader, output, record, share }: Plan,
+        plan: Plan,
         folder: &Path,
-    ) -> Result<Vec<PartitionSummary>> {
-        let shuffle = FrameShuffle::new("rankwire dataset rows", reader.layout.working.clone());
-        let shuffle = if record.keys.is_empty() {
-            shuffle.numbered(record.partitions)
-        } else {
-            shuffle.by(&record.keys, record.partitions)
-        };
+    ) -> Result<(Vec<PartitionSummary>, Statistics)> {
+        let Plan { reader, output, routing, record, allowance, share } = plan;
+        let mut shuffle = FrameShuffle::new("rankwire dataset rows", reader.layout.working.clone())
+            .numbered(record.partitions);
+        if self.comm.config().spill_dir.as_os_str().is_empty() {
+            shuffle = shuffle.spill_dir(default_spill_folder(folder.parent().unwrap_or(folder)));
+        }
         let (input, partitions) = shuffle.start(self.comm).await?;
-        let cores = self.comm.cores().rank;
-        let deal_to = record.keys.is_empty().then_some(record.partitions as u32);
-        let readers = divide(share, cores).into_iter().zip(0..).map(|(pieces, sequence)| {
-            let (reader, input, control) =
-                (Arc::clone(&reader), input.with_sequence(sequence), self.control.clone());
-            blocking(move || {
-                feed(&reader, &pieces, &input, deal_to, &control)
-                    .inspect_err(|error| control.fail(error))
-            })
-        });
+        let readers =
+            divide(share, allowance.readers).into_iter().zip(0..).map(|(pieces, sequence)| {
+                let (reader, routing, input, control) = (
+                    Arc::clone(&reader),
+                    Arc::clone(&routing),
+                    input.with_sequence(sequence),
+                    self.control.clone(),
+                );
+                blocking(move || {
+                    feed(&reader, &pieces, &routing, &input, &control)
+                        .inspect_err(|error| control.fail(error))
+                })
+            });
         join_all(readers).await.into_iter().collect::<Result<()>>()?;
+        let monitor = input.monitor();
         input.finish().await?;
-        write_partitions(partitions, output, folder, &record, cores, self.control).await
+        let written =
+            write_partitions(partitions, output, folder, &record, &allowance, self.control).await?;
+        Ok((written, monitor.statistics()))
     }
 }
 
@@ -227,39 +255,15 @@ impl Run<'_> {
 fn feed(
     reader: &Reader,
     pieces: &[Piece],
+    routing: &Routing,
     input: &FrameInserter,
-    deal_to: Option<u32>,
     control: &Control,
 ) -> Result<()> {
     let runtime = Handle::current();
     reader.read(pieces, |batch, first_row| {
         control.check()?;
-        let rows = batch.num_rows();
-        match deal_to {
-            None => runtime.block_on(input.insert(batch))?,
-            // By the row's place in the whole input, so the result does not depend on the ranks.
-            Some(partitions) => {
-                let numbers = (0..partitions)
-                    .cycle()
-                    .skip((first_row % u64::from(partitions)) as usize)
-                    .take(rows);
-                runtime.block_on(input.insert_numbered(batch, numbers.collect::<Vec<_>>()))?;
-            }
-        }
-        control.advance(rows as u64, 0);
-        Ok(())
+        let numbers = routing.assign(&batch, first_row)?;
+        control.advance(numbers.len() as u64, 0);
+        runtime.block_on(input.insert_numbered(batch, numbers))
     })
-}
-
-impl DatasetShuffle {
-    fn partition_count(&self, ranks: usize) -> Result<usize> {
-        let problem = match self.partitions {
-            _ if self.inputs.is_empty() => "no input is given".into(),
-            Some(count @ 1..=MAX_PARTITIONS) => return Ok(count),
-            Some(count) => format!("--partitions is {count}, and must be from 1 to {MAX_PARTITIONS}"),
-            None if self.keys.is_empty() => return Ok(ranks.min(MAX_PARTITIONS)),
-            None => "--key needs --partitions: tables that are to be joined must have the same count, so there is no default".into(),
-        };
-        Err(Error::Invalid(problem))
-    }
 }

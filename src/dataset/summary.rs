@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::job::Cores;
+use crate::shuffle::Statistics;
 
 /// The result of a [`DatasetShuffle`](super::DatasetShuffle).
 #[derive(Clone, Debug, Serialize)]
@@ -24,6 +25,8 @@ pub struct Summary {
     pub partitions: Vec<PartitionSummary>,
     /// The cores of each rank.
     pub cores: Vec<Cores>,
+    /// Each rank's counts for the shuffle itself.
+    pub ranks: Vec<Statistics>,
 }
 
 /// One output file.

@@ -21,12 +21,13 @@ pub(super) struct SlabLimits {
 }
 
 impl SlabLimits {
-    pub fn new(partitions: usize) -> Self {
+    /// No slab is larger than `memory`, unless one row is.
+    pub fn new(partitions: usize, memory: usize) -> Self {
         let enough_rows = (256 * partitions).clamp(4096, 1 << 20);
         Self {
             enough_rows,
             max_rows: enough_rows.max(1 << 16),
-            max_bytes: ((64 << 10) * partitions).clamp(4 << 20, 64 << 20),
+            max_bytes: ((64 << 10) * partitions).clamp(4 << 20, 64 << 20).min(memory),
         }
     }
 }

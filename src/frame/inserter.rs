@@ -17,7 +17,7 @@ use crate::comm::Communicator;
 use crate::error::{Error, Result};
 use crate::job::Comm;
 use crate::runtime::requeue;
-use crate::shuffle::{Inserter, Place};
+use crate::shuffle::{Inserter, Monitor, Place};
 
 /// The longest that rows wait for others to share a slab with.
 const LINGER: Duration = Duration::from_millis(100);
@@ -75,7 +75,8 @@ impl FrameInserter {
         routing: Routing,
         partitions: usize,
     ) -> Self {
-        let limits = SlabLimits::new(partitions);
+        let limits =
+            SlabLimits::new(partitions, input.splitting_memory() / comm.cores().rank.min(8));
         let shared = Shared {
             name,
             comm: comm.clone(),
@@ -169,6 +170,11 @@ impl FrameInserter {
         }
         let _all_inserted = self.shared.splitting.write().await;
         self.shared.input.clone().finish().await
+    }
+
+    /// A handle on the shuffle's statistics, which outlives the inserter.
+    pub fn monitor(&self) -> Monitor {
+        self.shared.input.monitor()
     }
 
     /// Fails the shuffle on every rank, with an error that names this rank and `cause`.
@@ -280,10 +286,10 @@ impl Shared {
         }
         let batches: Vec<RecordBatch> = slab.into_iter().map(|rows| rows.batch).collect();
         let allocate = |len| self.comm.memory().allocate(len);
-        for (partition, chunk) in
+        for (partition, rows, chunk) in
             chunk::split(&self.schema, &batches, numbers, self.partitions, allocate)?
         {
-            self.input.push(Place { partition, ..place }, chunk)?;
+            self.input.push(Place { partition, rows, ..place }, chunk)?;
         }
         Ok(())
     }

@@ -32,6 +32,8 @@ mod murmur3;
 mod partitioner;
 mod shuffle;
 mod size;
+#[cfg(feature = "cli")]
+mod spark_hash;
 pub(crate) mod types;
 
 pub use inserter::FrameInserter;
@@ -39,3 +41,5 @@ pub use partitioner::Partitioner;
 pub use shuffle::{FramePartition, FrameShuffle};
 #[cfg(feature = "cli")]
 pub(crate) use size::logical_size;
+#[cfg(feature = "cli")]
+pub(crate) use spark_hash::{spark_buckets, spark_type};

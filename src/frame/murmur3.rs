@@ -31,6 +31,12 @@ impl Murmur3 {
         self.word(long as u32).word((long >> 32) as u32)
     }
 
+    /// Sets the length that goes into the result.
+    #[cfg(feature = "cli")]
+    pub fn with_len(self, len: u32) -> Self {
+        Self { len, ..self }
+    }
+
     /// Takes in the last bytes.
     #[inline]
     pub fn finish_with(self, bytes: &[u8]) -> u32 {

@@ -76,7 +76,7 @@ impl Partitioner {
         let allocate = |len: usize| Ok(BufferMut::from(vec![0_u128; len / size_of::<u128>()]));
         let mut parts = vec![RecordBatch::new_empty(self.schema.clone()); self.partitions as usize];
         let numbers = self.assign(batch)?;
-        for (partition, chunk) in
+        for (partition, _, chunk) in
             chunk::split(&self.schema, std::slice::from_ref(batch), numbers, parts.len(), allocate)?
         {
             // SAFETY: `split` has just made it.

@@ -1,5 +1,6 @@
 //! Describing and starting a frame shuffle, and reading its partitions.
 
+use std::path::PathBuf;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -13,6 +14,7 @@ use super::partitioner::Partitioner;
 use crate::comm::Communicator;
 use crate::error::Result;
 use crate::job::Comm;
+use crate::memory::Budget;
 use crate::shuffle::{Ownership, Partition, Shuffle};
 
 /// The description of a shuffle of record batches. Every rank starts the same one.
@@ -26,6 +28,8 @@ pub struct FrameShuffle {
     by: By,
     partitions: Option<usize>,
     ownership: Ownership,
+    budget: Option<Budget>,
+    spill_dir: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug)]
@@ -44,6 +48,8 @@ impl FrameShuffle {
             by: By::Turns,
             partitions: None,
             ownership: Ownership::RoundRobin,
+            budget: None,
+            spill_dir: None,
         }
     }
 
@@ -68,6 +74,16 @@ impl FrameShuffle {
         Self { ownership, ..self }
     }
 
+    /// See [`Shuffle::budget`].
+    pub fn budget(self, budget: Budget) -> Self {
+        Self { budget: Some(budget), ..self }
+    }
+
+    /// See [`Shuffle::spill_dir`].
+    pub fn spill_dir(self, folder: impl Into<PathBuf>) -> Self {
+        Self { spill_dir: Some(folder.into()), ..self }
+    }
+
     /// Starts the shuffle, without waiting for the other ranks. Gives the inserter, and this rank's
     /// partitions in ascending order.
     ///
@@ -80,7 +96,7 @@ impl FrameShuffle {
     ///
     /// It resolves at its first poll.
     pub async fn start(self, comm: &Comm) -> Result<(FrameInserter, Vec<FramePartition>)> {
-        let Self { name, schema, by, partitions, ownership } = self;
+        let Self { name, schema, by, partitions, ownership, budget, spill_dir } = self;
         let partitions = partitions.unwrap_or(comm.size());
         let (routing, keys) = match by {
             By::Keys(keys) => (
@@ -103,6 +119,9 @@ impl FrameShuffle {
             .ownership(ownership)
             .agree_on("the columns", &columns)
             .agree_on("the keys", &keys);
+        let shuffle = spill_dir
+            .into_iter()
+            .fold(budget.into_iter().fold(shuffle, Shuffle::budget), Shuffle::spill_dir);
         let (input, owned) =
             shuffle.start_unless(routing.as_ref().map(drop).map_err(Clone::clone), comm)?;
         let owned = owned

@@ -15,7 +15,7 @@ use crate::comm::{
 };
 use crate::config::Config;
 use crate::error::{Error, Result, panic_cause};
-use crate::memory::{Buffer, BufferMut, Memory};
+use crate::memory::{Budget, Buffer, BufferMut, Memory};
 use crate::runtime::{self, logging_long_wait};
 
 /// A rank's handle on its group: a [`Communicator`] that also has channels and shuffles.
@@ -34,11 +34,18 @@ pub struct Comm {
 struct Shared {
     router: Arc<Router>,
     config: Config,
-    cores: Cores,
-    /// The rank and the size in the group that this one was split from, at whatever remove.
-    world: (Rank, usize),
+    heritage: Heritage,
     runtime: Handle,
     shutdown: Notify,
+}
+
+/// What a group passes on to those that are split from it.
+#[derive(Clone)]
+struct Heritage {
+    cores: Cores,
+    budget: Budget,
+    world_rank: Rank,
+    world_size: usize,
 }
 
 /// How many cores a rank has.
@@ -75,8 +82,14 @@ impl Comm {
     pub async fn new(backend: Arc<dyn Communicator>, config: &Config) -> Result<Self> {
         config.check()?;
         check_tags_needed(backend.tag_bound(), config)?;
-        let (cores, world) = (Cores::of(&*backend, config), (backend.rank(), backend.size()));
-        Self::assemble(backend, config, cores, world).await
+        let budget = Budget::for_rank(config, backend.topology().ranks_on_node());
+        let heritage = Heritage {
+            cores: Cores::of(&*backend, config),
+            budget,
+            world_rank: backend.rank(),
+            world_size: backend.size(),
+        };
+        Self::assemble(backend, config, heritage).await
     }
 
     /// Makes a `Comm` of the ranks that give the same `color`, ordered by `key` and then by rank.
@@ -91,10 +104,10 @@ impl Comm {
         // A task, so that the other ranks are not left inside the set-up if the caller goes away.
         let made = self.shared.runtime.spawn(
             async move {
-                let Shared { config, cores, world, .. } = &*parent.shared;
+                let Shared { config, heritage, .. } = &*parent.shared;
                 let backend =
                     logging_long_wait(parent.rank().0, "split", config.long_wait, backend).await?;
-                Self::assemble(backend, config, *cores, *world).await
+                Self::assemble(backend, config, heritage.clone()).await
             }
             .in_current_span(),
         );
@@ -108,19 +121,18 @@ impl Comm {
 
     /// This rank's number in the job's first group, from which the others were split.
     pub fn world_rank(&self) -> Rank {
-        self.shared.world.0
+        self.shared.heritage.world_rank
     }
 
     /// The size of that group.
     pub fn world_size(&self) -> usize {
-        self.shared.world.1
+        self.shared.heritage.world_size
     }
 
     async fn assemble(
         backend: Arc<dyn Communicator>,
         config: &Config,
-        cores: Cores,
-        world: (Rank, usize),
+        heritage: Heritage,
     ) -> Result<Self> {
         let runtime = Handle::try_current().map_err(|cause| Error::Launch(cause.to_string()))?;
         let private =
@@ -130,8 +142,7 @@ impl Comm {
         let shared = Arc::new(Shared {
             router,
             config: config.clone(),
-            cores,
-            world,
+            heritage,
             runtime,
             shutdown: Notify::new(),
         });
@@ -157,7 +168,7 @@ impl Comm {
     ///
     /// [`Error::NameInUse`] until this rank has finished or dropped the last round's sender.
     pub fn channel(&self, name: &str) -> Result<(Sender, Receiver)> {
-        self.shared.router.open(name, &self.closed)
+        self.shared.router.open(name, None, &self.closed)
     }
 
     /// The settings in force.
@@ -167,7 +178,16 @@ impl Comm {
 
     /// How many cores this rank has.
     pub fn cores(&self) -> Cores {
-        self.shared.cores
+        self.shared.heritage.cores
+    }
+
+    /// The memory budget that this rank's shuffles share, unless they are given another.
+    pub fn budget(&self) -> &Budget {
+        &self.shared.heritage.budget
+    }
+
+    pub(crate) fn runtime(&self) -> &Handle {
+        &self.shared.runtime
     }
 
     /// Closes the group, for every clone, and waits until all ranks have.

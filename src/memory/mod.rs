@@ -4,16 +4,23 @@
 //! [`Memory`] turns blocks into buffers that free themselves.
 
 mod arena;
+mod budget;
 mod buffer;
+mod compression;
 mod host;
 mod pool;
+mod spill;
 
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+pub(crate) use budget::Reservation;
+pub use budget::{Account, Budget};
 pub use buffer::{Buffer, BufferMut};
+pub(crate) use compression::{compress, decompress};
 pub use host::HostPages;
 pub use pool::{Pool, PoolUsage};
+pub(crate) use spill::{SpillFile, Spilled, default_spill_folder};
 
 use crate::config::Config;
 use crate::error::Result;

@@ -3,11 +3,13 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::store::{Place, Store};
+use super::store::Store;
+use super::{Monitor, Place};
 use crate::channel::Sender;
 use crate::comm::Rank;
+use crate::config::Codec;
 use crate::error::{Error, Result};
-use crate::memory::Buffer;
+use crate::memory::{Buffer, compress};
 
 /// Puts chunks into a shuffle. Clone it to insert from many tasks.
 ///
@@ -22,7 +24,7 @@ pub struct Inserter {
 struct Shared {
     store: Arc<Store>,
     owners: Vec<Rank>,
-    rank: Rank,
+    codec: Codec,
     calls: AtomicU64,
 }
 
@@ -32,10 +34,10 @@ fn unless_unwanted(sent: Result<()>) -> Result<()> {
 }
 
 impl Inserter {
-    pub(super) fn new(sender: Sender, store: Arc<Store>, owners: Vec<Rank>, rank: Rank) -> Self {
+    pub(super) fn new(sender: Sender, store: Arc<Store>, owners: Vec<Rank>, codec: Codec) -> Self {
         Self {
             sender,
-            shared: Arc::new(Shared { store, owners, rank, calls: 0.into() }),
+            shared: Arc::new(Shared { store, owners, codec, calls: 0.into() }),
             sequence: 0,
         }
     }
@@ -58,12 +60,37 @@ impl Inserter {
         let (place, chunk) = (self.next_place(partition), chunk.into());
         async move {
             let owner = self.owner(partition)?;
-            if owner == self.shared.rank {
+            let Shared { store, codec, .. } = &*self.shared;
+            if owner == store.setup.rank {
                 tokio::task::consume_budget().await;
-                return self.shared.store.add_own(owner, place, chunk);
+                self.timed(store.room()).await?;
+                return store.add(owner, true, place, Codec::None, chunk);
             }
-            unless_unwanted(self.sender.send_labelled(owner, &place.label(), chunk).await)
+            let (codec, chunk) = compress(*codec, chunk, &store.setup.memory)?;
+            let bytes = chunk.len();
+            unless_unwanted(
+                self.timed(self.sender.send_labelled(owner, &place.label(codec), chunk)).await,
+            )?;
+            store.note_sent(owner, bytes, place.rows);
+            Ok(())
         }
+    }
+
+    /// A handle on the shuffle's statistics, which outlives the inserter.
+    pub fn monitor(&self) -> Monitor {
+        Monitor(Arc::clone(&self.shared.store))
+    }
+
+    /// Counts the time that `wait` takes, if it has to wait at all.
+    async fn timed<T>(&self, wait: impl Future<Output = T>) -> T {
+        let mut wait = std::pin::pin!(wait);
+        if let std::task::Poll::Ready(done) = futures::poll!(&mut wait) {
+            return done;
+        }
+        let start = std::time::Instant::now();
+        let done = wait.await;
+        self.shared.store.note_waited(start.elapsed());
+        done
     }
 
     /// A clone whose chunks sort under `sequence` in a partition that is read
@@ -107,6 +134,7 @@ impl Inserter {
     pub(crate) fn next_place(&self, partition: usize) -> Place {
         Place {
             partition,
+            rows: 1,
             sequence: self.sequence,
             call: self.shared.calls.fetch_add(1, Ordering::Relaxed),
         }
@@ -117,15 +145,24 @@ impl Inserter {
 #[cfg(feature = "arrow")]
 impl Inserter {
     pub(crate) async fn room_for_all(&self) -> Result<()> {
-        self.sender.room_for_all().await
+        self.timed(self.sender.room_for_all()).await?;
+        self.timed(self.shared.store.room()).await
+    }
+
+    /// The bytes that may be in use for splitting at once.
+    pub(crate) fn splitting_memory(&self) -> usize {
+        self.shared.store.share
     }
 
     /// Inserts a chunk without waiting for room.
     pub(crate) fn push(&self, place: Place, chunk: Buffer) -> Result<()> {
-        match self.owner(place.partition)? {
-            owner if owner == self.shared.rank => self.shared.store.add_own(owner, place, chunk),
-            owner => unless_unwanted(self.sender.push(owner, &place.label(), &chunk)),
+        let (Shared { store, codec, .. }, owner) = (&*self.shared, self.owner(place.partition)?);
+        if owner == store.setup.rank {
+            return store.add(owner, true, place, Codec::None, chunk);
         }
+        let (codec, chunk) = compress(*codec, chunk, &store.setup.memory)?;
+        store.note_sent(owner, chunk.len(), place.rows);
+        unless_unwanted(self.sender.push(owner, &place.label(codec), &chunk))
     }
 }
 

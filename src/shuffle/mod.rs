@@ -1,7 +1,8 @@
 //! An all-to-all shuffle of opaque chunks.
 //!
 //! Every rank inserts chunks into numbered partitions, and reads the partitions that it owns. A rank
-//! receives whether or not it reads, so inserting everything first cannot deadlock.
+//! receives whether or not it reads, and spills to disk past its memory budget, so inserting
+//! everything first cannot deadlock.
 //!
 //! ```
 //! use futures::TryStreamExt;
@@ -22,32 +23,41 @@
 //! })
 //! ```
 
+mod chunk;
 mod inserter;
 mod ownership;
 mod partition;
+mod shelf;
+mod statistics;
 mod store;
 mod terms;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
+pub use chunk::Chunk;
+pub(crate) use chunk::Place;
 pub use inserter::Inserter;
 pub use ownership::Ownership;
 #[cfg(feature = "arrow")]
 pub(crate) use ownership::check_partitions;
 pub use partition::Partition;
-pub use store::Chunk;
-pub(crate) use store::Place;
+pub use statistics::{Monitor, Statistics, Volume};
 use tracing::Instrument;
 
-use self::store::Store;
+use self::store::{Setup, Store};
 use self::terms::Terms;
 use crate::channel::{Message, Receiver};
 use crate::comm::{Communicator, Rank};
 use crate::error::{Error, Result};
 use crate::job::Comm;
+use crate::memory::Budget;
 
 /// The most partitions that a shuffle may have.
 pub const MAX_PARTITIONS: usize = 1 << 20;
+
+/// The smallest budget that a shuffle works with.
+pub const MIN_BUDGET: usize = 8 << 20;
 
 /// The description of a shuffle. Every rank starts the same one.
 #[derive(Clone, Debug)]
@@ -57,6 +67,8 @@ pub struct Shuffle {
     partitions: usize,
     ownership: Ownership,
     terms: Terms,
+    budget: Option<Budget>,
+    spill_dir: Option<PathBuf>,
 }
 
 impl Shuffle {
@@ -68,12 +80,24 @@ impl Shuffle {
             partitions,
             ownership: Ownership::RoundRobin,
             terms: Terms::default(),
+            budget: None,
+            spill_dir: None,
         }
     }
 
     /// Says which rank owns which partition.
     pub fn ownership(self, ownership: Ownership) -> Self {
         Self { ownership, ..self }
+    }
+
+    /// Counts the shuffle against `budget`, and not against [`Comm::budget`].
+    pub fn budget(self, budget: Budget) -> Self {
+        Self { budget: Some(budget), ..self }
+    }
+
+    /// Spills to `folder`, and not to [`Config::spill_dir`](crate::Config::spill_dir).
+    pub fn spill_dir(self, folder: impl Into<PathBuf>) -> Self {
+        Self { spill_dir: Some(folder.into()), ..self }
     }
 
     /// Adds something that must be the same on all ranks, such as the chunks' format. If it is not,
@@ -88,8 +112,8 @@ impl Shuffle {
     ///
     /// # Errors
     ///
-    /// If the partition count is 0 or above [`MAX_PARTITIONS`], an owner is no rank, or the name is
-    /// in use. Ranks that disagree get their error from the inserter or the partitions.
+    /// If the partition count is 0 or above [`MAX_PARTITIONS`], an owner is no rank, the budget is
+    /// below [`MIN_BUDGET`], or the name is in use. Ranks that disagree get their error from the inserter or the partitions.
     ///
     /// # Cancel safety
     ///
@@ -104,8 +128,12 @@ impl Shuffle {
         checked: Result<()>,
         comm: &Comm,
     ) -> Result<(Inserter, Vec<Partition>)> {
-        let (sender, receiver) = comm.channel(&self.name)?;
-        let owners = checked.and_then(|()| self.ownership.owners(self.partitions, comm.size()));
+        let budget = self.budget.unwrap_or_else(|| comm.budget().clone());
+        let (sender, receiver) =
+            comm.router().open(&self.name, Some(Store::share_of(&budget)), comm.in_use())?;
+        let owners = checked
+            .and(check_budget(&budget))
+            .and_then(|()| self.ownership.owners(self.partitions, comm.size()));
         let owners = owners.inspect_err(|error| sender.abort(&error.to_string()))?;
         self.terms.add("the partition count", &self.partitions.to_string());
         self.terms.add(
@@ -120,36 +148,62 @@ impl Shuffle {
 
         let owned: Vec<usize> =
             (0..owners.len()).filter(|&number| owners[number] == comm.rank()).collect();
-        let store = Arc::new(Store::new(&self.name, &owned));
+        let config = comm.config();
+        let setup = Setup {
+            name: self.name.clone(),
+            rank: comm.rank(),
+            ranks: comm.size(),
+            memory: comm.memory().clone(),
+            runtime: comm.runtime().clone(),
+            budget,
+            spill_folder: self
+                .spill_dir
+                .or(Some(config.spill_dir.clone()))
+                .filter(|folder| !folder.as_os_str().is_empty()),
+            spill_codec: config.spill_compression,
+        };
+        let store = Arc::new(Store::new(setup, &owned));
         let partitions =
             owned.iter().map(|&number| Partition::new(Arc::clone(&store), number)).collect();
         let span = tracing::debug_span!("shuffle", name = self.name, rank = %comm.rank(), partitions = self.partitions);
-        comm.spawn(receive(receiver, Arc::clone(&store), self.terms, comm.rank()).instrument(span));
-        Ok((Inserter::new(sender, store, owners, comm.rank()), partitions))
+        comm.spawn(receive(receiver, Arc::clone(&store), self.terms).instrument(span));
+        Ok((Inserter::new(sender, store, owners, config.wire_compression), partitions))
     }
 }
 
-/// Stores what comes, so that credit goes back whether or not the user reads.
-async fn receive(mut receiver: Receiver, store: Arc<Store>, terms: Terms, rank: Rank) {
-    let (mut chunks, mut bytes) = (0_u64, 0);
-    let ended = loop {
-        let Message { source, data, label } = match receiver.recv().await {
-            Ok(Some(message)) => message,
-            ended => break ended.map(drop),
-        };
-        let stored = match Place::from_label(label) {
-            None => terms.compare(rank, source, &data),
-            Some(place) => {
-                (chunks, bytes) = (chunks + 1, bytes + data.len());
-                tracing::trace!(peer = %source, partition = place.partition, bytes = data.len(), "chunk");
-                store.add(source, place, data)
-            }
-        };
-        if let Err(error) = stored {
-            receiver.abort(&error.to_string());
-            break Err::<(), Error>(error);
+fn check_budget(budget: &Budget) -> Result<()> {
+    if budget.limit() >= MIN_BUDGET {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!(
+        "a memory budget of {} bytes is too small; the smallest that works is {}MiB",
+        budget.limit(),
+        MIN_BUDGET >> 20
+    )))
+}
+
+/// Stores or spills what comes, so that credit goes back whether or not the user reads.
+async fn receive(mut receiver: Receiver, store: Arc<Store>, terms: Terms) {
+    let receiving = async {
+        while let Some(Message { source, data, label }) = receiver.recv().await? {
+            let Some((place, codec)) = Place::from_label(label) else {
+                terms.compare(store.setup.rank, source, &data)?;
+                continue;
+            };
+            tracing::trace!(peer = %source, partition = place.partition, bytes = data.len(), "chunk");
+            store.add(source, false, place, codec, data)?;
+            store.room().await?;
         }
+        store.settled().await
     };
-    tracing::debug!(chunks, bytes, ok = ended.is_ok(), "all has come");
+    // The spill file may fail while nothing is arriving.
+    let ended = tokio::select! { biased; ended = receiving => ended, error = store.failure() => Err(error) };
+    // A rank that has finished its part and left is no failure for the others.
+    if let Err(error) = &ended
+        && *error != Error::ShutDown
+    {
+        receiver.abort(&error.to_string());
+    }
+    tracing::debug!(ok = ended.is_ok(), "all has come");
     store.end(ended);
 }

@@ -1,26 +1,36 @@
 //! The reading side of a shuffle.
 
+use std::collections::VecDeque;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use futures::Stream;
+use futures::{FutureExt, Stream};
+use tokio::task::JoinHandle;
 
-use super::store::{Chunk, Store};
-use crate::error::Result;
+use super::chunk::Chunk;
+use super::shelf::{Body, Entry};
+use super::store::Store;
+use crate::error::{Error, Result};
+use crate::memory::decompress;
 
 /// One owned partition: a [`Stream`] of its chunks as they arrive, in no promised order.
 ///
-/// It ends when every rank has finished inserting, or after an error. Dropping it discards the
-/// partition, which is no error for anyone. Dropping a pending `next` loses nothing.
+/// It ends when every rank has finished inserting, or after an error. Spilled chunks come back a few
+/// at a time, so a partition may be far larger than memory. Dropping it discards the partition, which
+/// is no error for anyone. Dropping a pending `next` loses nothing.
 pub struct Partition {
     store: Arc<Store>,
     number: usize,
+    /// Chunks that have left the store and are in memory.
+    ready: VecDeque<Entry>,
+    loading: Option<JoinHandle<Result<VecDeque<Entry>>>>,
+    failed: bool,
 }
 
 impl Partition {
     pub(super) fn new(store: Arc<Store>, number: usize) -> Self {
-        Self { store, number }
+        Self { store, number, ready: VecDeque::new(), loading: None, failed: false }
     }
 
     /// The partition's number.
@@ -35,16 +45,54 @@ impl Partition {
         self.store.want_order(self.number);
         self
     }
+
+    fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Chunk>>> {
+        let setup = &self.store.setup;
+        if self.ready.is_empty()
+            && self.loading.is_none()
+            && let Some(file) = ready!(self.store.poll_take(self.number, &mut self.ready, cx))?
+        {
+            let (mut entries, memory) = (std::mem::take(&mut self.ready), setup.memory.clone());
+            self.loading = Some(setup.runtime.spawn_blocking(move || {
+                for entry in &mut entries {
+                    if let Body::Disk(place) = entry.body {
+                        entry.body = Body::Memory(Box::new(file.read(place, &memory)?));
+                    }
+                }
+                Ok(entries)
+            }));
+        }
+        if let Some(loading) = &mut self.loading {
+            let loaded = ready!(loading.poll_unpin(cx));
+            self.loading = None;
+            self.ready = loaded.unwrap_or(Err(Error::ShutDown))?;
+        }
+        let Some(Entry { source, sequence, codec, stayed, body, .. }) = self.ready.pop_front()
+        else {
+            return Poll::Ready(Ok(None));
+        };
+        let Body::Memory(data) = body else { return Poll::Ready(Err(Error::ShutDown)) };
+        Poll::Ready(Ok(Some(Chunk {
+            source,
+            sequence,
+            stayed,
+            data: decompress(codec, *data, &setup.memory)?,
+        })))
+    }
 }
 
 impl Stream for Partition {
     type Item = Result<Chunk>;
 
-    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        if self.failed {
+            return Poll::Ready(None);
+        }
         let budget = ready!(tokio::task::coop::poll_proceed(cx));
-        let next = ready!(self.store.poll_chunk(self.number, cx));
+        let next = ready!(self.poll_chunk(cx));
         budget.made_progress();
-        Poll::Ready(next)
+        self.failed = next.is_err();
+        Poll::Ready(next.transpose())
     }
 }
 

@@ -4,9 +4,11 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 use rankwire::comm::Launcher;
+use rankwire::config::ByteSize;
+use rankwire::dataset::DatasetShuffle;
 use rankwire::{Config, Error};
 
-/// Shuffles Parquet datasets across MPI ranks. Start it with mpiexec or srun, or alone.
+/// Shuffles Parquet and Arrow datasets across MPI ranks. Start it with mpiexec or srun, or alone.
 #[derive(Clone, Parser)]
 #[command(name = "rankwire", version)]
 pub struct Arguments {
@@ -29,32 +31,23 @@ pub struct Arguments {
 #[derive(Clone, Subcommand)]
 pub enum Command {
     /// Repartition files into one file per partition
-    Shuffle(Shuffle),
+    Shuffle(Box<Shuffle>),
     /// Show the MPI library, the nodes and cores, and the settings in force
     Info,
 }
 
 #[derive(Clone, Args)]
 pub struct Shuffle {
-    /// A key column; repeat it for several. Without one, rows are dealt evenly
-    #[arg(long = "key", value_name = "COLUMN")]
-    pub keys: Vec<String>,
+    #[command(flatten)]
+    pub job: DatasetShuffle,
 
-    /// How many partitions; needed with --key, and otherwise one per rank
-    #[arg(long, value_name = "N")]
-    pub partitions: Option<usize>,
+    /// Memory per rank, such as 256MiB or 2GB [default: its share of half of the node's]
+    #[arg(long, value_name = "SIZE")]
+    memory_limit: Option<ByteSize>,
 
-    /// The folder to make; it appears only once it is whole
+    /// Where data goes past the limit [default: the temporary folder if it is on a disk, or else beside the output]
     #[arg(long, value_name = "DIR")]
-    pub output: PathBuf,
-
-    /// Replace an earlier result of rankwire's in the output folder
-    #[arg(long)]
-    pub overwrite: bool,
-
-    /// Parquet files, or folders of them
-    #[arg(required = true, value_name = "INPUT")]
-    pub inputs: Vec<PathBuf>,
+    spill_dir: Option<PathBuf>,
 }
 
 impl Arguments {
@@ -66,6 +59,10 @@ impl Arguments {
                 "--ranks is for runs without a launcher; here {} sets the number of ranks",
                 launcher.name
             )));
+        }
+        if let Command::Shuffle(shuffle) = &self.command {
+            config.memory_limit = shuffle.memory_limit.unwrap_or(config.memory_limit);
+            config.spill_dir = shuffle.spill_dir.clone().unwrap_or(config.spill_dir);
         }
         config.ranks = self.ranks.unwrap_or(config.ranks);
         config.check().map(|()| config)

@@ -18,7 +18,7 @@ pub async fn run(comm: &Comm, json: bool) -> rankwire::Result<String> {
             "ranks": comm.size(),
             "nodes": nodes,
             "tag_bound": comm.tag_bound(),
-            "cores": cores,
+            "cores": cores, "memory_limit": comm.budget().limit(),
             "config": comm.config(),
         })
         .to_string());
@@ -26,11 +26,12 @@ pub async fn run(comm: &Comm, json: bool) -> rankwire::Result<String> {
     let config =
         toml::to_string(comm.config()).map_err(|cause| Error::Config(cause.to_string()))?;
     Ok(format!(
-        "rankwire   {version}\nbackend    {backend}\nlauncher   {}\nranks      {}\nnodes      {nodes}\ntag bound  {}\ncores      {}\n\n# Settings in force\n{}",
+        "rankwire   {version}\nbackend    {backend}\nlauncher   {}\nranks      {}\nnodes      {nodes}\ntag bound  {}\ncores      {}\nmemory     {} per rank\n\n# Settings in force\n{}",
         launcher.unwrap_or("none"),
         comm.size(),
         comm.tag_bound(),
         describe_cores(comm, &cores),
+        indicatif::HumanBytes(comm.budget().limit() as u64),
         config.trim_end(),
     ))
 }

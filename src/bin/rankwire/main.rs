@@ -49,7 +49,9 @@ fn main() -> ExitCode {
             let result = async {
                 agree_on_config(&comm, config.err()).await?;
                 match arguments.command {
-                    Command::Shuffle(shuffle) => shuffle::run(&comm, shuffle, arguments.json).await,
+                    Command::Shuffle(shuffle) => {
+                        shuffle::run(&comm, &shuffle.job, arguments.json).await
+                    }
                     Command::Info => info::run(&comm, arguments.json).await,
                 }
             };

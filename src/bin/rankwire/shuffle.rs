@@ -7,19 +7,10 @@ use rankwire::dataset::{Control, DatasetShuffle, Summary};
 use rankwire::{Comm, Communicator, Error, Rank};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::arguments::Shuffle;
 use crate::info::describe_cores;
 use crate::progress;
 
-pub async fn run(comm: &Comm, arguments: Shuffle, json: bool) -> rankwire::Result<String> {
-    let mut job = DatasetShuffle::default();
-    Shuffle {
-        keys: job.keys,
-        partitions: job.partitions,
-        output: job.output,
-        overwrite: job.overwrite,
-        inputs: job.inputs,
-    } = arguments;
+pub async fn run(comm: &Comm, job: &DatasetShuffle, json: bool) -> rankwire::Result<String> {
     let control = Control::default();
     let summary = tokio::select! {
         biased;
@@ -31,7 +22,7 @@ pub async fn run(comm: &Comm, arguments: Shuffle, json: bool) -> rankwire::Resul
         return serde_json::to_string(&summary)
             .map_err(|cause| Error::Malformed(cause.to_string()));
     }
-    Ok(describe(comm, &job, &summary))
+    Ok(describe(comm, job, &summary))
 }
 
 /// The first signal stops the run in good order, and the second at once.
@@ -55,6 +46,23 @@ fn count(number: usize, noun: &str) -> String {
 
 fn describe(comm: &Comm, job: &DatasetShuffle, summary: &Summary) -> String {
     let Summary { rows, seconds, largest_partition: largest, .. } = *summary;
+    let spilled: u64 = summary.ranks.iter().map(|rank| rank.spilled_bytes).sum();
+    let spilled = (spilled > 0).then(|| {
+        format!(
+            "  spilled  {}, past a limit of {} per rank",
+            HumanBytes(spilled),
+            HumanBytes(comm.budget().limit() as u64)
+        )
+    });
+    // Against the mean of the others, so that it can also show with two partitions.
+    let others = (rows - largest.rows) / (summary.partitions.len() as u64 - 1).max(1);
+    let skewed = (summary.partitions.len() > 1 && largest.rows > 3 * others + 100).then(|| {
+        format!(
+            "  skew     partition {} holds {}% of all rows; a few key values may be very common",
+            largest.partition,
+            100 * largest.rows / rows
+        )
+    });
     [
         format!(
             "Shuffled {} into {} in {seconds:.2} s",
@@ -76,5 +84,9 @@ fn describe(comm: &Comm, job: &DatasetShuffle, summary: &Summary) -> String {
         format!("  ranks    {} on {}", comm.size(), count(comm.topology().nodes(), "node")),
         format!("  cores    {}", describe_cores(comm, &summary.cores)),
     ]
+    .into_iter()
+    .chain(spilled)
+    .chain(skewed)
+    .collect::<Vec<_>>()
     .join("\n")
 }

@@ -47,7 +47,7 @@ struct SplitCall {
 impl Job {
     pub fn new(config: &Config, simulation: Simulation) -> Arc<Self> {
         Arc::new(Self {
-            memory: Memory::pooled(config),
+            memory: simulation.memory(config),
             network: Network::new(simulation),
             tag_bound: lowered(Tag(i32::MAX as u32), config),
             groups: Mutex::default(),

@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 
 use crate::comm::address::Envelope;
 use crate::error::{Error, Result};
+use crate::memory::{Block, HostPages, Memory, Pool, Resource};
 
 /// How the in-process network misbehaves. The default is a perfect network.
 ///
@@ -20,11 +21,18 @@ pub struct Simulation {
     pub delay: RangeInclusive<Duration>,
     /// The share of sends that fail, from 0 to 1.
     pub failure_rate: f64,
+    /// The share of allocations that fail, from 0 to 1.
+    pub allocation_failure_rate: f64,
 }
 
 impl Default for Simulation {
     fn default() -> Self {
-        Self { seed: 0, delay: Duration::ZERO..=Duration::ZERO, failure_rate: 0.0 }
+        Self {
+            seed: 0,
+            delay: Duration::ZERO..=Duration::ZERO,
+            failure_rate: 0.0,
+            allocation_failure_rate: 0.0,
+        }
     }
 }
 
@@ -51,5 +59,49 @@ impl Network {
         let (least, most) = (*self.simulation.delay.start(), *self.simulation.delay.end());
         (!most.is_zero())
             .then(|| least + most.saturating_sub(least).mul_f64(self.random.lock().f64()))
+    }
+}
+
+/// A pool that fails now and then.
+struct Unreliable {
+    pool: Pool<HostPages>,
+    rate: f64,
+    random: Mutex<fastrand::Rng>,
+}
+
+// SAFETY: every block is the pool's.
+unsafe impl Resource for Unreliable {
+    fn on_host(&self) -> bool {
+        true
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Block> {
+        if self.random.lock().f64() < self.rate {
+            return Err(Error::OutOfMemory { bytes, cause: "simulated fault".into() });
+        }
+        self.pool.allocate(bytes)
+    }
+
+    unsafe fn free(&self, block: Block) {
+        // SAFETY: the caller's promise.
+        unsafe { self.pool.free(block) }
+    }
+}
+
+impl Simulation {
+    pub(super) fn memory(&self, config: &crate::Config) -> Memory {
+        if self.allocation_failure_rate <= 0.0 {
+            return Memory::pooled(config);
+        }
+        let (pool, random) = (
+            Pool::new(HostPages, config.pool_idle),
+            Mutex::new(fastrand::Rng::with_seed(!self.seed)),
+        );
+        Memory::new(std::sync::Arc::new(Unreliable {
+            pool,
+            rate: self.allocation_failure_rate,
+            random,
+        }))
+        .expect("it is on the host")
     }
 }

@@ -37,8 +37,9 @@ pub(in crate::dataset) struct ParquetInput {
 impl ParquetInput {
     pub fn open(path: &Path, int96: TimeUnit) -> Result<Self> {
         let file = File::open(path).map_err(at(path))?;
-        let unreadable =
-            |cause| at(path)(format!("not a Parquet file, or cut short or damaged ({cause})"));
+        let unreadable = |cause| {
+            at(path)(format!("neither Parquet nor Arrow, or cut short or damaged ({cause})"))
+        };
         let mut footer =
             ParquetMetaDataReader::new().parse_and_finish(&file).map_err(unreadable)?;
         let declared = footer.file_metadata().schema_descr().root_schema_ptr();
@@ -105,6 +106,19 @@ impl ParquetInput {
             Ok(Group { rows: group.num_rows().try_into().map_err(at(&self.path))?, bytes })
         };
         self.metadata.metadata().row_groups().iter().map(group).collect()
+    }
+
+    /// About the most that the decoders hold at once: a page and a dictionary for each column.
+    pub fn decoder_bytes(&self) -> usize {
+        let held =
+            |chunk: &ColumnChunkMetaData| chunk.uncompressed_size().clamp(0, 2 << 20) as usize;
+        self.metadata
+            .metadata()
+            .row_groups()
+            .iter()
+            .map(|group| group.columns().iter().map(held).sum())
+            .max()
+            .unwrap_or(0)
     }
 
     /// How each flat column is stored.

@@ -5,14 +5,12 @@ use std::sync::Arc;
 use arrow_array::RecordBatch;
 use arrow_schema::TimeUnit;
 
-use super::{FileSurvey, InputFile, ParquetInput};
+use super::{FileSurvey, Input, InputFile};
 use crate::dataset::at;
 use crate::dataset::plan::Piece;
 use crate::dataset::schema::{Conformer, Layout};
 use crate::error::Result;
 
-/// A batch of this size, and the chunks made from it, stay in the cache.
-const BATCH_BYTES: u64 = 4 << 20;
 const MAX_BATCH_ROWS: u64 = 1 << 16;
 
 /// What every reading thread needs.
@@ -21,6 +19,7 @@ pub(in crate::dataset) struct Reader {
     pub surveys: Vec<FileSurvey>,
     pub layout: Arc<Layout>,
     pub int96: TimeUnit,
+    pub batch_bytes: usize,
 }
 
 impl Reader {
@@ -35,27 +34,45 @@ impl Reader {
             let _span =
                 tracing::debug_span!("read", path = %file.path().display(), bytes = file.bytes)
                     .entered();
-            let mut input = ParquetInput::open(file.path(), self.int96)?;
-            if !input
-                .groups()?
-                .iter()
-                .map(|group| group.rows)
-                .eq(survey.groups.iter().map(|group| group.rows))
-            {
-                return Err(at(file.path())("it has changed since the run began"));
-            }
+            let mut input = Input::open(file.path(), self.int96)?;
+            let changed = || at(file.path())("it has changed since the run began");
             let mut conformer =
-                Conformer::new(&self.layout, input.schema(), file, survey.index.as_ref());
-            input.read_as(conformer.decoded_schema())?;
-            for piece in pieces {
-                if piece.rows.start == 0 {
-                    input.check_int96(piece.group)?;
-                }
-                let batch_rows = (BATCH_BYTES / piece.bytes_per_row).clamp(1, MAX_BATCH_ROWS);
-                let mut row = piece.rows.start;
-                for batch in
-                    input.read(piece.group, piece.rows.clone(), None, batch_rows as usize)?
+                Conformer::new(&self.layout, &input.schema(), file, survey.index.as_ref());
+            if let Input::Parquet(parquet) = &mut input {
+                if !parquet
+                    .groups()?
+                    .iter()
+                    .map(|group| group.rows)
+                    .eq(survey.groups.iter().map(|group| group.rows))
                 {
+                    return Err(changed());
+                }
+                parquet.read_as(conformer.decoded_schema())?;
+            }
+            for piece in pieces {
+                let batch_rows = (self.batch_bytes as u64 / piece.bytes_per_row)
+                    .clamp(1, MAX_BATCH_ROWS) as usize;
+                let batches: Box<dyn Iterator<Item = Result<RecordBatch>>> = match &mut input {
+                    Input::Parquet(parquet) => {
+                        if piece.rows.start == 0 {
+                            parquet.check_int96(piece.group)?;
+                        }
+                        Box::new(parquet.read(piece.group, piece.rows.clone(), None, batch_rows)?)
+                    }
+                    Input::Ipc(ipc) => {
+                        let whole = ipc.batch(piece.group)?.filter(|batch| {
+                            batch.num_rows() as u64 == survey.groups[piece.group].rows
+                        });
+                        let (whole, end) = (whole.ok_or_else(changed)?, piece.rows.end as usize);
+                        Box::new(
+                            (piece.rows.start as usize..end).step_by(batch_rows).map(
+                                move |start| Ok(whole.slice(start, batch_rows.min(end - start))),
+                            ),
+                        )
+                    }
+                };
+                let mut row = piece.rows.start;
+                for batch in batches {
                     let batch = conformer
                         .conform(&batch?, piece.rows_before_in_file + row)
                         .map_err(at(file.path()))?;

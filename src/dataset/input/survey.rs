@@ -3,17 +3,21 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use arrow_array::RecordBatch;
 use arrow_schema::{Schema, TimeUnit};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-use super::{InputFile, ParquetInput};
+use super::ipc::IpcInput;
+use super::parquet::ParquetInput;
+use super::{Input, InputFile};
 use crate::dataset::plan::Group;
 use crate::dataset::schema::{
     Dictionaries, RangeIndex, needs_survey, separate_metadata, with_wide_keys,
 };
 use crate::dataset::{Control, at};
 use crate::error::Result;
+use crate::frame::logical_size;
 
 /// What is known of a stretch of the input files.
 #[derive(Default, Serialize, Deserialize)]
@@ -24,6 +28,8 @@ pub(in crate::dataset) struct Survey {
     /// By column name.
     pub usage: BTreeMap<String, Usage>,
     pub dictionaries: Dictionaries,
+    /// The most memory that decoding any one file takes.
+    pub decoder_bytes: usize,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -64,45 +70,80 @@ impl Survey {
         for number in range {
             control.check()?;
             let path = files[number].path();
-            let mut input = ParquetInput::open(path, int96)?;
-            let groups = input.groups()?;
+            let mut input = Input::open(path, int96)?;
+            let schema = input.schema();
+            let columns: Vec<usize> = (0..schema.fields().len())
+                .filter(|&column| needs_survey(schema.field(column)))
+                .collect();
+            let mut note = |survey: &mut Self, batch: &RecordBatch| {
+                control.check()?;
+                columns.iter().zip(batch.columns()).try_for_each(|(&column, array)| {
+                    survey.dictionaries.note(schema.field(column), array, number, files)
+                })
+            };
+            let groups = match &mut input {
+                Input::Parquet(parquet) => survey.of_parquet(parquet, &columns, &mut note)?,
+                Input::Ipc(ipc) => survey.of_ipc(ipc, &columns, &mut note)?,
+            };
             let rows = groups.iter().try_fold(0_u64, |rows, group| {
                 rows.checked_add(group.rows).filter(|&rows| rows < 1 << 44)
             });
             let rows = rows.ok_or_else(|| at(path)("its footer gives an impossible row count"))?;
-            let (schema, index) = separate_metadata(input.schema(), rows);
+            let (schema, index) = separate_metadata(&schema, rows);
             if last.as_ref() != Some(&schema) {
                 let encoded =
                     arrow_ipc::writer::StreamWriter::try_new(Vec::new(), &schema)?.into_inner()?;
                 survey.schemas.entry(encoded).or_insert(number);
             }
-            for (name, usage) in input.usage() {
-                match survey.usage.get_mut(name) {
-                    Some(total) => total.add(usage),
-                    None => drop(survey.usage.insert(name.into(), usage)),
-                }
-            }
-
-            let columns: Vec<usize> = (0..schema.fields().len())
-                .filter(|&column| needs_survey(schema.field(column)))
-                .collect();
-            if !columns.is_empty() {
-                let wide: Vec<_> =
-                    schema.fields().iter().map(|field| with_wide_keys(field)).collect();
-                input.read_as(Arc::new(Schema::new(wide)))?;
-                for (group, Group { rows, .. }) in groups.iter().enumerate() {
-                    for batch in input.read(group, 0..*rows, Some(&columns), 1 << 16)? {
-                        control.check()?;
-                        for (&column, array) in columns.iter().zip(batch?.columns()) {
-                            survey.dictionaries.note(schema.field(column), array, number, files)?;
-                        }
-                    }
-                }
-            }
             survey.files.push(FileSurvey { groups, index });
             last = Some(schema);
         }
         Ok(survey)
+    }
+
+    /// Gives the file's groups, and calls `note` with all values of `columns`.
+    fn of_parquet(
+        &mut self,
+        input: &mut ParquetInput,
+        columns: &[usize],
+        mut note: impl FnMut(&mut Self, &RecordBatch) -> Result<()>,
+    ) -> Result<Vec<Group>> {
+        self.decoder_bytes = self.decoder_bytes.max(input.decoder_bytes());
+        for (name, usage) in input.usage() {
+            match self.usage.get_mut(name) {
+                Some(total) => total.add(usage),
+                None => drop(self.usage.insert(name.into(), usage)),
+            }
+        }
+        let groups = input.groups()?;
+        if !columns.is_empty() {
+            let wide: Vec<_> =
+                input.schema().fields().iter().map(|field| with_wide_keys(field)).collect();
+            input.read_as(Arc::new(Schema::new(wide)))?;
+            for (group, Group { rows, .. }) in groups.iter().enumerate() {
+                input
+                    .read(group, 0..*rows, Some(columns), 1 << 16)?
+                    .try_for_each(|batch| note(self, &batch?))?;
+            }
+        }
+        Ok(groups)
+    }
+
+    /// The same. Arrow has no footer with row counts, so this reads the file.
+    fn of_ipc(
+        &mut self,
+        input: &mut IpcInput,
+        columns: &[usize],
+        mut note: impl FnMut(&mut Self, &RecordBatch) -> Result<()>,
+    ) -> Result<Vec<Group>> {
+        let mut groups = Vec::new();
+        while let Some(batch) = input.batch(groups.len())? {
+            note(self, &batch.project(columns)?)?;
+            let bytes = logical_size(&batch);
+            self.decoder_bytes = self.decoder_bytes.max(bytes);
+            groups.push(Group { rows: batch.num_rows() as u64, bytes: bytes as u64 });
+        }
+        Ok(groups)
     }
 
     /// Joins the surveys of successive stretches.
@@ -113,6 +154,7 @@ impl Survey {
                 .into_iter()
                 .for_each(|(schema, first)| _ = whole.schemas.entry(schema).or_insert(first));
             whole.files.extend(part.files);
+            whole.decoder_bytes = whole.decoder_bytes.max(part.decoder_bytes);
             part.usage
                 .into_iter()
                 .for_each(|(name, usage)| whole.usage.entry(name).or_default().add(usage));

@@ -10,7 +10,7 @@ use arrow_schema::{DataType, Field, Schema, TimeUnit};
 use bytes::Bytes;
 use parquet::arrow::arrow_writer::{ArrowColumnChunk, ArrowRowGroupWriterFactory, compute_leaves};
 use parquet::arrow::{ARROW_SCHEMA_META_KEY, encode_arrow_schema};
-use parquet::basic::{Compression, Type as Physical};
+use parquet::basic::{Compression as Codec, Type as Physical};
 use parquet::column::writer::ColumnCloseResult;
 use parquet::errors::ParquetError;
 use parquet::file::metadata::KeyValue;
@@ -21,9 +21,9 @@ use rustc_hash::FxHashMap;
 
 use super::parquet_schema::{column_type, storable};
 use super::{RECORD_KEY, Record, categories};
-use crate::dataset::Control;
-use crate::dataset::input::{InputFile, ParquetInput};
+use crate::dataset::input::{Input, InputFile};
 use crate::dataset::schema::{Layout, cast};
+use crate::dataset::{Compression, Control, DatasetShuffle};
 use crate::error::{Error, Result};
 use crate::frame::types::contains;
 
@@ -59,7 +59,7 @@ impl From<ParquetError> for Error {
 
 impl ParquetOutput {
     /// Fails if Parquet cannot hold a column.
-    pub fn new(layout: Arc<Layout>, files: &[InputFile], keys: &[String]) -> Result<Self> {
+    pub fn new(layout: Arc<Layout>, files: &[InputFile], job: &DatasetShuffle) -> Result<Self> {
         if layout.output.fields().is_empty() {
             return Err(Error::Invalid(
                 "Parquet cannot hold rows that have no columns; use --format arrow".into(),
@@ -69,13 +69,16 @@ impl ParquetOutput {
         let mut columns = Vec::new();
         for (field, &model) in layout.output.fields().iter().zip(&layout.models) {
             if let Some(Entry::Vacant(entry)) = model.map(|file| declared.entry(file)) {
-                let root =
-                    ParquetInput::open(files[*entry.key()].path(), TimeUnit::Microsecond)?.declared;
+                let columns = match Input::open(files[*entry.key()].path(), TimeUnit::Microsecond)?
+                {
+                    Input::Parquet(model) => model.declared.get_fields().to_vec(),
+                    Input::Ipc(_) => Vec::new(),
+                };
                 entry.insert(
-                    root.get_fields()
-                        .iter()
+                    columns
+                        .into_iter()
                         .rev()
-                        .map(|column| (column.name().to_owned(), column.clone()))
+                        .map(|column| (column.name().to_owned(), column))
                         .collect::<FxHashMap<_, _>>(),
                 );
             }
@@ -88,7 +91,7 @@ impl ParquetOutput {
 
         let stored: Vec<Field> =
             layout.working.fields().iter().map(|field| storable(field)).collect();
-        let properties = Arc::new(properties(&layout, keys));
+        let properties = Arc::new(properties(&layout, job));
         let template =
             SerializedFileWriter::new(std::io::sink(), root.clone(), properties.clone())?;
         let encoders =
@@ -115,7 +118,7 @@ impl ParquetOutput {
             let first_leaf = self.schema.column(encoded.len());
             if let Some(values) = self
                 .layout
-                .categories(column)
+                .order(&(field.name().clone(), Vec::new()))
                 .filter(|_| first_leaf.physical_type() == Physical::BYTE_ARRAY)
             {
                 let (bytes, close) = categories::encode(first_leaf, values, &arrays)?;
@@ -148,7 +151,7 @@ impl ParquetOutput {
     }
 }
 
-fn properties(layout: &Layout, keys: &[String]) -> WriterProperties {
+fn properties(layout: &Layout, job: &DatasetShuffle) -> WriterProperties {
     let schema = (ARROW_SCHEMA_META_KEY.to_owned(), encode_arrow_schema(&layout.output));
     let metadata = layout
         .output
@@ -157,14 +160,21 @@ fn properties(layout: &Layout, keys: &[String]) -> WriterProperties {
         .map(|(key, value)| (key.clone(), value.clone()))
         .chain([schema]);
     let mut properties = WriterProperties::builder()
-        .set_compression(Compression::SNAPPY)
+        .set_compression(match job.compression.unwrap_or(Compression::Snappy) {
+            Compression::None => Codec::UNCOMPRESSED,
+            Compression::Snappy => Codec::SNAPPY,
+            Compression::Gzip => Codec::GZIP(Default::default()),
+            Compression::Brotli => Codec::BROTLI(Default::default()),
+            Compression::Lz4 => Codec::LZ4_RAW,
+            Compression::Zstd => Codec::ZSTD(Default::default()),
+        })
         .set_write_batch_size(4096)
         .set_key_value_metadata(Some(
             metadata.map(|(key, value)| KeyValue::new(key, value)).collect(),
         ));
     for (field, usage) in layout.output.fields().iter().zip(&layout.usage) {
         // A key has far fewer values in one partition than in the input.
-        if usage.in_good_dictionary < usage.rows / 2 && !keys.contains(field.name()) {
+        if usage.in_good_dictionary < usage.rows / 2 && !job.keys.contains(field.name()) {
             let path = ColumnPath::from(field.name().as_str());
             properties =
                 properties.set_column_dictionary_page_size_limit(path, DOUBTFUL_DICTIONARY_BYTES);

@@ -1,13 +1,16 @@
 //! What each output file says about itself, and its name. Both are a stored format.
 
-use std::fs::File;
 use std::path::Path;
 
-use parquet::file::metadata::ParquetMetaDataReader;
 use serde::{Deserialize, Serialize};
+
+use crate::dataset::input::Input;
+use crate::dataset::{Format, Hash};
 
 /// The key of the record in a file's footer.
 pub(in crate::dataset) const RECORD_KEY: &str = "rankwire";
+
+pub(in crate::dataset) const FORMAT_VERSION: u32 = 1;
 
 /// The empty file that Hadoop's tools look for in a finished folder.
 pub(super) const SUCCESS: &str = "_SUCCESS";
@@ -17,20 +20,26 @@ pub(super) const SUCCESS: &str = "_SUCCESS";
 pub(in crate::dataset) struct Record {
     pub version: u32,
     /// The partition function, or `None` if rows were dealt evenly.
-    pub hash: Option<String>,
+    pub hash: Option<Hash>,
     pub keys: Vec<String>,
     pub partition: usize,
     pub partitions: usize,
 }
 
 impl Record {
-    pub fn new(keys: &[String], partitions: usize) -> Self {
-        let hash = (!keys.is_empty()).then(|| "iceberg".into());
-        Self { version: 1, hash, keys: keys.to_vec(), partition: 0, partitions }
+    pub fn new(hash: Option<Hash>, keys: &[String], partitions: usize) -> Self {
+        Self { version: FORMAT_VERSION, hash, keys: keys.to_vec(), partition: 0, partitions }
     }
 
-    pub fn file_name(&self) -> String {
-        format!("part-{:05}.parquet", self.partition)
+    /// Spark takes the number after the underscore for a bucket. With any other hash it would then
+    /// lose rows, so no other name has one.
+    pub fn file_name(&self, format: Format) -> String {
+        let (number, extension) =
+            (self.partition, if format == Format::Parquet { "parquet" } else { "arrow" });
+        match self.hash {
+            Some(Hash::Spark) => format!("part-{number:05}_{number:05}.{extension}"),
+            _ => format!("part-{number:05}.{extension}"),
+        }
     }
 
     pub fn to_json(&self) -> String {
@@ -39,13 +48,9 @@ impl Record {
 
     /// The record of a file that rankwire wrote under that name.
     pub fn read(path: &Path) -> Option<Self> {
-        let footer = ParquetMetaDataReader::new().parse_and_finish(&File::open(path).ok()?).ok()?;
-        let stored = footer
-            .file_metadata()
-            .key_value_metadata()?
-            .iter()
-            .find(|pair| pair.key == RECORD_KEY)?;
-        let record: Self = serde_json::from_str(stored.value.as_ref()?).ok()?;
-        (path.file_name()? == record.file_name().as_str()).then_some(record)
+        let input = Input::open(path, arrow_schema::TimeUnit::Microsecond).ok()?;
+        let record: Self = serde_json::from_str(&input.footer(RECORD_KEY)?).ok()?;
+        let format = if let Input::Parquet(_) = input { Format::Parquet } else { Format::Arrow };
+        (path.file_name()? == record.file_name(format).as_str()).then_some(record)
     }
 }

@@ -12,31 +12,32 @@ use arrow_array::RecordBatch;
 use futures::future::BoxFuture;
 use futures::{FutureExt, TryStreamExt};
 
-use super::parquet::{Encoded, ParquetFile};
-use super::{ParquetOutput, Record};
+use super::format::{OutputFile, Prepared};
+use super::{Output, Record};
+use crate::dataset::allowance::Allowance;
 use crate::dataset::steps::blocking;
 use crate::dataset::{Control, PartitionSummary, at};
 use crate::error::Result;
 use crate::frame::{FramePartition, logical_size};
 
 const GROUP_ROWS: usize = 1 << 20;
-const GROUP_BYTES: usize = 128 << 20;
+
 const MAX_SYNCING: usize = 32;
 
 /// Writes each of `partitions` to its file in `folder`, and syncs it.
 pub(in crate::dataset) async fn write_partitions(
     partitions: Vec<FramePartition>,
-    output: Arc<ParquetOutput>,
+    output: Arc<Output>,
     folder: &Path,
     record: &Record,
-    cores: usize,
+    allowance: &Allowance,
     control: &Control,
 ) -> Result<Vec<PartitionSummary>> {
     let mut writer = Writer {
         output,
         folder,
         record,
-        cores,
+        allowance,
         control,
         encoding: VecDeque::new(),
         open: None,
@@ -51,10 +52,10 @@ pub(in crate::dataset) async fn write_partitions(
 }
 
 struct Writer<'a> {
-    output: Arc<ParquetOutput>,
+    output: Arc<Output>,
     folder: &'a Path,
     record: &'a Record,
-    cores: usize,
+    allowance: &'a Allowance,
     control: &'a Control,
     encoding: VecDeque<Group>,
     open: Option<Open>,
@@ -66,11 +67,11 @@ struct Group {
     partition: usize,
     rows: usize,
     ends_partition: bool,
-    encoded: BoxFuture<'static, Result<Vec<Encoded>>>,
+    encoded: BoxFuture<'static, Result<Prepared>>,
 }
 
 struct Open {
-    file: ParquetFile,
+    file: OutputFile,
     rows: u64,
 }
 
@@ -81,7 +82,9 @@ impl Writer<'_> {
             let (mut batches, mut rows, mut bytes) = (Vec::new(), 0, 0);
             while let Some(batch) = partition.try_next().await? {
                 let size = logical_size(&batch);
-                if rows > 0 && (rows + batch.num_rows() > GROUP_ROWS || bytes + size > GROUP_BYTES)
+                if rows > 0
+                    && (rows + batch.num_rows() > GROUP_ROWS
+                        || bytes + size > self.allowance.group_bytes)
                 {
                     self.encode(number, std::mem::take(&mut batches), false).await?;
                     (rows, bytes) = (0, 0);
@@ -107,11 +110,7 @@ impl Writer<'_> {
         let rows = batches.iter().map(RecordBatch::num_rows).sum();
         let encoded = blocking(move || {
             let _span = tracing::debug_span!("encode", partition, rows).entered();
-            if rows == 0 {
-                control.check().map(|()| Vec::new())
-            } else {
-                output.encode(&batches, &control)
-            }
+            output.prepare(batches, &control)
         });
         self.encoding.push_back(Group {
             partition,
@@ -119,7 +118,11 @@ impl Writer<'_> {
             ends_partition,
             encoded: encoded.boxed(),
         });
-        if self.encoding.len() >= self.cores { self.append_oldest().await } else { Ok(()) }
+        if self.encoding.len() >= self.allowance.writers {
+            self.append_oldest().await
+        } else {
+            Ok(())
+        }
     }
 
     async fn append_oldest(&mut self) -> Result<()> {
@@ -129,7 +132,7 @@ impl Writer<'_> {
         };
         let encoded = encoded.await?;
         let record = Record { partition, ..self.record.clone() };
-        let path: PathBuf = self.folder.join(record.file_name());
+        let path: PathBuf = self.folder.join(record.file_name(self.output.format()));
         let (output, open, file_path) = (Arc::clone(&self.output), self.open.take(), path.clone());
         let append = move || {
             let create = || {
@@ -141,9 +144,7 @@ impl Writer<'_> {
             };
             let Open { mut file, rows: before } =
                 open.map_or_else(|| create().map(|file| Open { file, rows: 0 }), Ok)?;
-            if rows > 0 {
-                file.append(encoded)?;
-            }
+            file.append(encoded)?;
             let rows = before + rows as u64;
             Ok(if ends_partition { Err((file.finish()?, rows)) } else { Ok(Open { file, rows }) })
         };

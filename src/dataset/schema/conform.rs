@@ -10,7 +10,7 @@ use arrow_schema::{DataType, Field, Schema, SchemaRef};
 
 use super::dictionaries::{KeyMaps, with_wide_keys};
 use super::unify::by_name;
-use super::{Layout, RangeIndex};
+use super::{Layout, RangeIndex, map_dictionaries};
 use crate::dataset::input::InputFile;
 use crate::error::Result;
 
@@ -83,7 +83,20 @@ impl<'a> Conformer<'a> {
             self.sources.iter().zip(self.layout.working.fields()).map(|(source, field)| {
                 let data_type = field.data_type();
                 let array = match source {
-                    Source::Column(column) => cast(batch.column(*column), data_type)?,
+                    Source::Column(column) => {
+                        // Arrow's cast does not reach the dictionaries in every nested type.
+                        let mut widen = |_: &_, leaf: &Field, part: &ArrayRef| {
+                            cast(part, with_wide_keys(leaf).data_type())
+                        };
+                        cast(
+                            &map_dictionaries(
+                                batch.schema_ref().field(*column),
+                                batch.column(*column),
+                                &mut widen,
+                            )?,
+                            data_type,
+                        )?
+                    }
                     Source::Folder(value) => {
                         let value =
                             cast(&(Arc::new(StringArray::from(vec![*value])) as _), data_type)?;

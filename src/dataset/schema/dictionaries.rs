@@ -87,7 +87,7 @@ fn converter(values: &DataType) -> Result<RowConverter> {
 }
 
 /// Each of `values` as bytes that are equal where the values are.
-pub(in crate::dataset) fn comparable(values: &ArrayRef) -> Result<Vec<Vec<u8>>> {
+fn comparable(values: &ArrayRef) -> Result<Vec<Vec<u8>>> {
     let rows = converter(values.data_type())?
         .convert_columns(&[cast(values, &common_type(values.data_type()))?])?;
     Ok(rows.iter().map(|row| row.as_ref().to_vec()).collect())

@@ -14,9 +14,11 @@ use std::sync::Arc;
 
 use arrow_schema::{DataType, Field, Schema, SchemaRef};
 pub(super) use conform::{Conformer, cast};
-pub(super) use dictionaries::{Dictionaries, is_ordered, needs_survey, with_wide_keys};
+pub(super) use dictionaries::{
+    Dictionaries, KeyMaps, from_comparable, is_ordered, needs_survey, renumber, with_wide_keys,
+};
 pub(super) use metadata::{RangeIndex, separate_metadata};
-pub(super) use rewrite::map_leaves;
+pub(super) use rewrite::{Part, map_dictionaries, map_leaves};
 
 use self::dictionaries::Orders;
 use super::input::{InputFile, Survey, Usage};
@@ -79,9 +81,9 @@ impl Layout {
         })
     }
 
-    /// The whole dictionary of a column that is an ordered one.
-    pub fn categories(&self, column: usize) -> Option<&arrow_array::ArrayRef> {
-        self.orders.values(&(self.working.field(column).name().clone(), Vec::new()))
+    /// The whole dictionary of a part that is an ordered one.
+    pub fn order(&self, part: &Part) -> Option<&arrow_array::ArrayRef> {
+        self.orders.values(part)
     }
 }
 

@@ -12,6 +12,8 @@ mod decode;
 mod flat;
 mod layout;
 mod nested;
+#[cfg(test)]
+mod tests;
 
 use arrow_array::{ArrayRef, RecordBatch};
 use arrow_schema::Schema;
@@ -38,14 +40,14 @@ trait Column {
 }
 
 /// Splits the rows of `batches` by their partition `numbers`. Gives each partition that has rows,
-/// with its chunk. `allocate` gets a multiple of 16, and must align to that.
+/// with their count and its chunk. `allocate` gets a multiple of 16, and must align to that.
 pub(super) fn split(
     schema: &Schema,
     batches: &[RecordBatch],
     numbers: Vec<u32>,
     partitions: usize,
     allocate: impl Fn(usize) -> Result<BufferMut>,
-) -> Result<Vec<(usize, Buffer)>> {
+) -> Result<Vec<(usize, u32, Buffer)>> {
     let (routes, used) = Routes::new(numbers, partitions)?;
     let mut extents = vec![Extent::new(); used.len()];
     let mut columns = Vec::with_capacity(schema.fields().len());
@@ -66,7 +68,8 @@ pub(super) fn split(
     for column in &columns {
         column.write(&routes, &mut writers);
     }
-    Ok(used.into_iter().zip(buffers.into_iter().map(BufferMut::freeze)).collect())
+    let chunks = used.into_iter().zip(&routes.counts).zip(buffers);
+    Ok(chunks.map(|((partition, &rows), chunk)| (partition, rows as u32, chunk.freeze())).collect())
 }
 
 /// Whether two batches can go into one split. Different dictionaries would have to be merged, which

@@ -1,0 +1,79 @@
+//! What a dataset shuffle can be asked for.
+
+use std::path::PathBuf;
+
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+/// What to shuffle, how, and where to. Paths are on a file system that all ranks share.
+#[derive(Clone, Debug, Default, clap::Args)]
+#[non_exhaustive]
+pub struct DatasetShuffle {
+    /// A key column; repeat it for several. Without one, rows are dealt evenly
+    #[arg(long = "key", value_name = "COLUMN")]
+    pub keys: Vec<String>,
+
+    /// How many partitions; needed with --key, and otherwise one per rank
+    #[arg(long, value_name = "N")]
+    pub partitions: Option<usize>,
+
+    /// Take the partition count and the hash from an earlier output, to join with it
+    #[arg(long, value_name = "DIR")]
+    pub like: Option<PathBuf>,
+
+    /// The folder to make; it appears only once it is whole
+    #[arg(long, value_name = "DIR")]
+    pub output: PathBuf,
+
+    /// The format of the output
+    #[arg(long, value_enum, default_value_t)]
+    pub format: Format,
+
+    /// The codec of the output [default: snappy for Parquet, none for Arrow]
+    #[arg(long, value_enum, value_name = "CODEC")]
+    pub compression: Option<Compression>,
+
+    /// The partition function [default: iceberg]
+    #[arg(long, value_enum)]
+    pub hash: Option<Hash>,
+
+    /// Replace an earlier result of rankwire's in the output folder
+    #[arg(long)]
+    pub overwrite: bool,
+
+    /// Parquet files, Arrow IPC files or streams, or folders of them
+    #[arg(required = true, value_name = "INPUT")]
+    pub inputs: Vec<PathBuf>,
+}
+
+/// The format of output files.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    /// Apache Parquet
+    #[default]
+    Parquet,
+    /// Arrow's IPC file format, which holds every Arrow type
+    Arrow,
+}
+
+/// The codec of output files. Arrow has only LZ4 and Zstandard.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[expect(missing_docs, reason = "these are the codecs' names")]
+pub enum Compression {
+    None,
+    Snappy,
+    Gzip,
+    Brotli,
+    Lz4,
+    Zstd,
+}
+
+/// A partition function.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Hash {
+    /// Iceberg's bucket function, extended to every type
+    Iceberg,
+    /// Spark's bucket function and file names, so that Spark joins with no exchange
+    Spark,
+}

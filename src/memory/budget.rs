@@ -1,0 +1,177 @@
+//! Counting what the library holds against a limit.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use crate::config::Config;
+
+/// A count of reserved bytes, with a limit. A host engine implements this over its own memory pool.
+pub trait Account: Send + Sync + 'static {
+    /// How many bytes may be reserved. Working memory is sized from this.
+    fn limit(&self) -> usize;
+
+    /// Reserves `bytes` if they fit. A shuffle spills when they do not.
+    fn try_reserve(&self, bytes: usize) -> bool;
+
+    /// Reserves `bytes` that are needed whether or not they fit.
+    fn reserve(&self, bytes: usize);
+
+    /// Gives reserved bytes back.
+    fn release(&self, bytes: usize);
+}
+
+/// A cheap, cloneable handle on an [`Account`]. Shuffles that are given clones share the limit.
+#[derive(Clone)]
+pub struct Budget(Arc<dyn Account>);
+
+/// Bytes of a [`Budget`], which go back when this is dropped.
+#[derive(Debug)]
+pub(crate) struct Reservation {
+    budget: Budget,
+    bytes: usize,
+}
+
+struct Counter {
+    limit: usize,
+    used: AtomicUsize,
+}
+
+impl Account for Counter {
+    fn limit(&self) -> usize {
+        self.limit
+    }
+
+    fn try_reserve(&self, bytes: usize) -> bool {
+        let add = |used: usize| used.checked_add(bytes).filter(|&total| total <= self.limit);
+        self.used.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).is_ok()
+    }
+
+    fn reserve(&self, bytes: usize) {
+        self.used.fetch_add(bytes, Ordering::Relaxed);
+    }
+
+    fn release(&self, bytes: usize) {
+        self.used.fetch_sub(bytes, Ordering::Relaxed);
+    }
+}
+
+impl Budget {
+    /// A budget of `limit` bytes.
+    pub fn new(limit: usize) -> Self {
+        Self(Arc::new(Counter { limit, used: 0.into() }))
+    }
+
+    /// A budget that the host keeps.
+    pub fn from_account(account: Arc<dyn Account>) -> Self {
+        Self(account)
+    }
+
+    /// How many bytes it allows.
+    pub fn limit(&self) -> usize {
+        self.0.limit()
+    }
+
+    /// The configured limit, or else this rank's share of half of the node's memory.
+    pub(crate) fn for_rank(config: &Config, ranks_on_node: usize) -> Self {
+        let limit = match config.memory_limit.0 {
+            0 => (node_memory() / 2 / ranks_on_node as u64).max(64 << 20),
+            limit => limit,
+        };
+        Self::new(limit.try_into().unwrap_or(usize::MAX))
+    }
+
+    pub(crate) fn reserve(&self, bytes: usize) -> Reservation {
+        self.0.reserve(bytes);
+        Reservation { budget: self.clone(), bytes }
+    }
+}
+
+impl Reservation {
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Grows by `bytes` if `spare` more would still fit afterwards.
+    pub fn try_grow(&mut self, bytes: usize, spare: usize) -> bool {
+        let fits = self.budget.0.try_reserve(bytes.saturating_add(spare));
+        if fits {
+            self.budget.0.release(spare);
+            self.bytes += bytes;
+        }
+        fits
+    }
+
+    pub fn shrink(&mut self, bytes: usize) {
+        self.bytes -= bytes;
+        self.budget.0.release(bytes);
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.shrink(self.bytes);
+    }
+}
+
+impl std::fmt::Debug for Budget {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Budget({} bytes)", self.limit())
+    }
+}
+
+/// The machine's memory, or the limit of this process's cgroup if that is lower.
+fn node_memory() -> u64 {
+    // SAFETY: queries with no pointer arguments.
+    let physical = unsafe {
+        libc::sysconf(libc::_SC_PHYS_PAGES).saturating_mul(libc::sysconf(libc::_SC_PAGESIZE))
+    };
+    let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    cgroup_limit(Path::new("/sys/fs/cgroup"), &groups)
+        .unwrap_or(u64::MAX)
+        .min(physical.unsigned_abs() as u64)
+}
+
+/// The lowest limit on the way from a group to the root, in either version of cgroups.
+fn cgroup_limit(root: &Path, groups: &str) -> Option<u64> {
+    let limit = |line: &str| {
+        let (controllers, group) = line.split_once(':')?.1.split_once(":/")?;
+        let (root, file) = match controllers {
+            "" => (root.to_owned(), "memory.max"),
+            _ if controllers.split(',').any(|name| name == "memory") => {
+                (root.join("memory"), "memory.limit_in_bytes")
+            }
+            _ => return None,
+        };
+        let read = |group: &Path| {
+            std::fs::read_to_string(root.join(group).join(file)).ok()?.trim().parse().ok()
+        };
+        Path::new(group).ancestors().filter_map(read).min()
+    };
+    groups.lines().filter_map(limit).min()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lowest_limit_above_a_cgroup_counts() {
+        let root = tempfile::tempdir().unwrap();
+        for (file, text) in [
+            ("job/step/memory.max", "max\n"),
+            ("job/memory.max", "4096\n"),
+            ("memory/memory.limit_in_bytes", "777"),
+        ] {
+            let path = root.path().join(file);
+            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+            std::fs::write(path, text).unwrap();
+        }
+        assert_eq!(cgroup_limit(root.path(), "0::/job/step\n"), Some(4096));
+        assert_eq!(
+            cgroup_limit(root.path(), "3:cpu:/job\n4:memory:/not/mounted/here\n"),
+            Some(777)
+        );
+        assert_eq!(cgroup_limit(root.path(), "0::/\n"), None);
+    }
+}

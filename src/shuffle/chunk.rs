@@ -1,0 +1,53 @@
+//! A chunk, and what travels with it.
+
+use crate::channel::Label;
+use crate::comm::Rank;
+use crate::config::Codec;
+use crate::memory::Buffer;
+
+/// One inserted chunk, as its partition's owner reads it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Chunk {
+    /// The rank that inserted it.
+    pub source: Rank,
+    /// The sequence number of its inserter.
+    pub sequence: u64,
+    /// Its bytes.
+    pub data: Buffer,
+    /// Whether these are the very bytes that this rank inserted.
+    #[cfg_attr(not(feature = "arrow"), expect(dead_code))]
+    pub(crate) stayed: bool,
+}
+
+/// Where a chunk belongs: its partition, and its place among the chunks of its source.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Place {
+    pub partition: usize,
+    pub sequence: u64,
+    /// Counts the calls on the source rank.
+    pub call: u64,
+    /// How many rows it holds, for the statistics.
+    pub rows: u32,
+}
+
+const CODECS: [Codec; 3] = [Codec::None, Codec::Lz4, Codec::Zstd];
+
+impl Place {
+    /// The empty label is left for the terms.
+    pub(super) fn label(self, codec: Codec) -> Label {
+        [
+            (self.partition as u64 + 1) | (codec as u64) << 24 | u64::from(self.rows) << 32,
+            self.sequence,
+            self.call,
+        ]
+    }
+
+    pub(super) fn from_label([first, sequence, call]: Label) -> Option<(Self, Codec)> {
+        let partition = (first as usize & 0xff_ffff).checked_sub(1)?;
+        Some((
+            Self { partition, sequence, call, rows: (first >> 32) as u32 },
+            *CODECS.get(usize::from((first >> 24) as u8))?,
+        ))
+    }
+}
