@@ -22,6 +22,8 @@ def built(build_log: Path, name: str) -> str:
 def quantity(result: Result, value: float) -> str:
     if result["case"].endswith("_share"):
         return f"{value:.1%}"
+    if result["case"].endswith("_bytes"):
+        return f"{value / 2**20:.0f} MiB"
     scale, unit = next(
         (s, u) for s, u in [(1, "s"), (1e-3, "ms"), (1e-6, "µs"), (0, "ns")] if value >= s
     )

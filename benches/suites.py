@@ -24,9 +24,11 @@ SUITES: dict[str, dict[str, Case]] = {
     "shuffle": {
         "lineitem_memory": tables.lineitem_memory,
         "lineitem_files": tables.lineitem_files,
+        "lineitem_spill": tables.lineitem_spill,
         "bytes": rust("bytes"),
         "scaling": tables.scaling,
     },
+    "limits": {"peak_memory": tables.peak_memory},
     "p2p": {
         "latency_8b": rust("latency_8b"),
         "bandwidth_1mib": rust("bandwidth_1mib"),

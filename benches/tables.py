@@ -1,9 +1,11 @@
 """Shuffles of tables, in memory and from file to file."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 
+import duckdb
 import pyarrow.parquet as pq
 from harness import (
     Argument,
@@ -12,6 +14,7 @@ from harness import (
     Result,
     in_turns,
     mpiexec,
+    output_of,
     peer,
     resident,
     result,
@@ -154,3 +157,50 @@ def scaling(bench: Bench) -> Iterator[Result]:
     )
     yield result("2000_partitions", times["partitions"], 2 * times["base"], "twice the time of 16")
     yield result("8_ranks", times["ranks"], 1.5 * times["base"], "1.5 times the time of 2")
+
+
+def lineitem_spill(bench: Bench) -> Iterator[Result]:
+    job = FileJob(bench, bench.lineitem(), "l_partkey", 16)
+
+    def limited(setting: str) -> Contender:
+        options = ["--memory-limit", "128MiB", "--spill-dir", str(bench.disk)]
+        return job.ours(["env", f"RANKWIRE_{setting}", *mpiexec(2)], *options)
+
+    settings = {
+        "lineitem_spill": "SPILL_COMPRESSION=",
+        "lineitem_spill_lz4": "SPILL_COMPRESSION=lz4",
+        "lineitem_spill_zstd": "SPILL_COMPRESSION=zstd",
+        "lineitem_spill_wire_lz4": "WIRE_COMPRESSION=lz4",
+    }
+    contenders = {case: limited(setting) for case, setting in settings.items()}
+    times = in_turns(contenders | {"free": job.ours(mpiexec(2))}, 5)
+    for case in settings:
+        yield result(case, times[case], times["free"], "ourselves with no limit")
+
+
+# Runs a rank, and prints its peak resident memory.
+MEASURED = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, close_fds=False, stdout=subprocess.DEVNULL)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
+"""
+
+
+def peak_memory(bench: Bench) -> Iterator[Result]:
+    """TPC-H SF10 on two ranks of 256 MiB, against 1.25 times the limit plus 64 MiB."""
+    table, skewed, output = bench.lineitem(10), bench.disk / "skewed", bench.disk / "out"
+    key = "CASE WHEN l_orderkey % 10 = 0 THEN l_partkey ELSE 1 END AS l_partkey"
+    rows = duckdb.read_parquet(f"{table}/*.parquet").select(f"* REPLACE ({key})")
+    rows.write_parquet(str(skewed), per_thread_output=True)
+    for case, source, partitions in [
+        ("even", table, 16),
+        ("skewed", skewed, 16),
+        ("2000", table, 2000),
+    ]:
+        job: list[Argument] = ["--key", "l_partkey", "--partitions", partitions, "--overwrite"]
+        job += ["--memory-limit", "256MiB", "--spill-dir", bench.disk, "--output", output, source]
+        printed = output_of(
+            [*mpiexec(2), sys.executable, "-c", MEASURED, bench.command, "shuffle", *job]
+        )
+        assert rows_of(output) == rows_of(source)
+        yield result(f"peak_{case}_bytes", max(map(int, printed.split())), 384 << 20, "the bound")

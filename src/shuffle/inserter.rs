@@ -16,12 +16,12 @@ use crate::memory::{Buffer, compress};
 /// Dropping the last clone without [`finish`](Self::finish) fails the shuffle on every rank.
 #[derive(Clone)]
 pub struct Inserter {
-    sender: Sender,
     shared: Arc<Shared>,
     sequence: u64,
 }
 
 struct Shared {
+    sender: Sender,
     store: Arc<Store>,
     owners: Vec<Rank>,
     codec: Codec,
@@ -36,8 +36,7 @@ fn unless_unwanted(sent: Result<()>) -> Result<()> {
 impl Inserter {
     pub(super) fn new(sender: Sender, store: Arc<Store>, owners: Vec<Rank>, codec: Codec) -> Self {
         Self {
-            sender,
-            shared: Arc::new(Shared { store, owners, codec, calls: 0.into() }),
+            shared: Arc::new(Shared { sender, store, owners, codec, calls: 0.into() }),
             sequence: 0,
         }
     }
@@ -69,7 +68,8 @@ impl Inserter {
             let (codec, chunk) = compress(*codec, chunk, &store.setup.memory)?;
             let bytes = chunk.len();
             unless_unwanted(
-                self.timed(self.sender.send_labelled(owner, &place.label(codec), chunk)).await,
+                self.timed(self.shared.sender.send_labelled(owner, &place.label(codec), chunk))
+                    .await,
             )?;
             store.note_sent(owner, bytes, place.rows);
             Ok(())
@@ -112,12 +112,12 @@ impl Inserter {
     /// It resolves at its first poll.
     pub async fn finish(self) -> Result<()> {
         self.shared.store.seal();
-        self.sender.finish()
+        self.shared.sender.clone().finish()
     }
 
     /// Fails the shuffle on every rank, with an error that names this rank and `cause`.
     pub fn abort(&self, cause: &str) {
-        self.sender.abort(cause);
+        self.shared.sender.abort(cause);
     }
 
     /// The rank that owns `partition`.
@@ -145,7 +145,7 @@ impl Inserter {
 #[cfg(feature = "arrow")]
 impl Inserter {
     pub(crate) async fn room_for_all(&self) -> Result<()> {
-        self.timed(self.sender.room_for_all()).await?;
+        self.timed(self.shared.sender.room_for_all()).await?;
         self.timed(self.shared.store.room()).await
     }
 
@@ -162,7 +162,16 @@ impl Inserter {
         }
         let (codec, chunk) = compress(*codec, chunk, &store.setup.memory)?;
         store.note_sent(owner, chunk.len(), place.rows);
-        unless_unwanted(self.sender.push(owner, &place.label(codec), &chunk))
+        unless_unwanted(self.shared.sender.push(owner, &place.label(codec), &chunk))
+    }
+}
+
+impl Drop for Shared {
+    /// If the store's error is why the user drops us, the other ranks should hear that cause.
+    fn drop(&mut self) {
+        if let Some(error) = self.store.error().filter(|error| *error != Error::ShutDown) {
+            self.sender.abort(&error.to_string());
+        }
     }
 }
 
@@ -175,7 +184,7 @@ fn no_such_partition(partition: usize, partitions: usize) -> Error {
 impl std::fmt::Debug for Inserter {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Inserter")
-            .field("sender", &self.sender)
+            .field("sender", &self.shared.sender)
             .field("sequence", &self.sequence)
             .finish()
     }

@@ -198,12 +198,16 @@ impl Store {
         self.until_unwritten(0).await
     }
 
+    pub fn error(&self) -> Option<Error> {
+        self.state.lock().ended.clone()?.err()
+    }
+
     /// Waits until the store has failed.
     pub async fn failure(&self) -> Error {
         loop {
             let changed = self.drained.notified();
-            if let Some(Err(error)) = &self.state.lock().ended {
-                return error.clone();
+            if let Some(error) = self.error() {
+                return error;
             }
             changed.await;
         }

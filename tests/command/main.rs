@@ -1,11 +1,14 @@
 //! The `rankwire` command and the partitioner, as a user meets them.
 
 mod bad_input;
+mod formats;
 mod inputs;
 #[cfg(feature = "mpi")]
 #[path = "../common/launch.rs"]
 mod launch;
 mod partitioner;
 mod publishing;
+mod reference;
 mod sandbox;
 mod shuffling;
+mod stress;

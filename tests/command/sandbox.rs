@@ -134,7 +134,7 @@ impl Sandbox {
         let output = self.run(start, arguments);
         let said = String::from_utf8_lossy(&output.stderr);
         assert_eq!(
-            (output.status.code(), said.matches("error: ").count()),
+            (output.status.code(), said.lines().filter(|line| line.starts_with("error")).count()),
             (Some(status), 1),
             "{start:?} {arguments}: {said}"
         );

@@ -28,7 +28,7 @@ cases![
     a_large_send_that_nobody_receives_does_not_block_shutdown,
     futures_work_on_another_executor,
     a_message_too_long_for_a_dropped_receive_goes_to_the_next,
-    a_busy_receiver_does_not_starve_a_parked_one,
+    a_send_to_oneself_works_also_from_the_handling_of_a_receive,
 ];
 
 const TAG: Tag = Tag(5);
@@ -369,18 +369,11 @@ async fn a_message_too_long_for_a_dropped_receive_goes_to_the_next(comm: Comm) -
     Ok(())
 }
 
-async fn a_busy_receiver_does_not_starve_a_parked_one(comm: Comm) -> Outcome {
-    let me = comm.rank();
-    let mut parked = comm.recv_any(Tag(6));
-    assert!(futures::poll!(&mut parked).is_pending());
-    let mut send = comm.send(me, Tag(6), vec![0_u8; 100_000].into());
-    // The large send ends only once the parked receive has been served.
-    while (&mut send).now_or_never().is_none() {
-        for _ in 0..100 {
-            comm.send(me, TAG, "busy".into()).await?;
-            comm.recv_from(me, TAG).await?;
-        }
+async fn a_send_to_oneself_works_also_from_the_handling_of_a_receive(comm: Comm) -> Outcome {
+    comm.send(comm.rank(), TAG, numbered(0, 8).into()).await?;
+    for number in 0..20 {
+        assert_eq!(number_of(comm.recv_any(TAG).await?.data()), number);
+        drop(comm.send(comm.rank(), TAG, numbered(number + 1, number % 2 * 100_000).into()));
     }
-    assert_eq!(parked.await?.len, 100_000);
     Ok(())
 }

@@ -42,6 +42,7 @@ pub fn run() {
     pair.process_at_rank(peer.0 as i32).send_with_tag(&9_u8, 4);
     runtime.block_on(async {
         assert_eq!(attached.recv_vec(peer, Tag(4), vec![0_u8]).await.unwrap(), [9]);
+        a_busy_receiver_does_not_starve_a_parked_one(&attached).await;
         assert!(attached.split(0, 0).await.is_err());
         attached.close(Leftovers::Report).await;
     });
@@ -55,4 +56,21 @@ pub fn run() {
             && mpi.world().is_err()
     );
     println!("the host has finalized");
+}
+
+/// Only on a host's communicator do a rank's messages to itself go through MPI.
+async fn a_busy_receiver_does_not_starve_a_parked_one(comm: &impl Communicator) {
+    let (me, mut parked) = (comm.rank(), comm.recv_any(Tag(6)));
+    assert!(futures::poll!(&mut parked).is_pending());
+    let served = tokio::spawn(parked);
+    tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+    // A later receive that parks takes the first one's place as the one to be roused.
+    let mut later = comm.recv_any(Tag(7));
+    assert!(futures::poll!(&mut later).is_pending());
+    drop(comm.send(me, Tag(6), "stop".into()));
+    while !served.is_finished() {
+        drop(comm.send(me, Tag(5), "busy".into()));
+        comm.recv_from(me, Tag(5)).await.unwrap();
+    }
+    assert_eq!(served.await.unwrap().unwrap().data(), b"stop");
 }

@@ -1,5 +1,6 @@
 //! Everything that takes several ranks and the library alone.
 
+mod budget;
 mod channel;
 mod comm;
 #[cfg(feature = "arrow")]
@@ -35,7 +36,7 @@ const MODULES: &[&[suite::Case]] = &[
 ];
 
 fn main() {
-    if suite::serve_as_rank(&[MODULES, &[heavy::CASES]].concat(), &suite::config())
+    if suite::serve_as_rank(&[MODULES, &[heavy::CASES, budget::CASES]].concat(), &suite::config())
         || programs::serve()
     {
         return;
@@ -43,6 +44,7 @@ fn main() {
     let mut trials = suite::trials(MODULES, &suite::config(), &[1, 2, 3, 4, 5, 8]);
     trials.extend(suite::trials(&[heavy::CASES], &suite::config(), &[2]));
     trials.extend(other_backend::trials(MODULES));
+    trials.extend(suite::trials(&[budget::CASES], &suite::config(), &[1, 3]));
     trials.push(logs::trial());
     trials.extend(model::trials());
     trials.extend(programs::trials());

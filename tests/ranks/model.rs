@@ -10,6 +10,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRunner};
 use rankwire::comm::{LocalCommunicator, Simulation};
 use rankwire::config::ByteSize;
+use rankwire::memory::{Account, Budget};
 use rankwire::shuffle::{Ownership, Shuffle};
 use rankwire::{Comm, Config};
 
@@ -25,19 +26,48 @@ struct Plan {
     inserts: Vec<Vec<(usize, usize)>>,
     partitions: usize,
     blocks: bool,
+    spills: bool,
     credit: u64,
     seed: u64,
+}
+
+/// The kind of step that fails.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Fault {
+    None,
+    Send,
+    Allocation,
+    Spill,
+    Abort,
+}
+
+/// An account that refuses at random, so that spilled and stored chunks mix.
+struct Stingy(std::sync::atomic::AtomicU64);
+
+impl Account for Stingy {
+    fn limit(&self) -> usize {
+        rankwire::shuffle::MIN_BUDGET
+    }
+
+    fn try_reserve(&self, _: usize) -> bool {
+        fastrand::Rng::with_seed(self.0.fetch_add(1, std::sync::atomic::Ordering::Relaxed)).bool()
+    }
+
+    fn reserve(&self, _: usize) {}
+
+    fn release(&self, _: usize) {}
 }
 
 fn plans(ranks: std::ops::RangeInclusive<usize>) -> impl Strategy<Value = Plan> {
     let len = prop_oneof![3 => 0..200_usize, 2 => 15_000..18_000_usize, 1 => 0..150_000_usize];
     let inserts = prop::collection::vec(prop::collection::vec((0..1000_usize, len), 0..25), ranks);
     let credit = prop_oneof![Just(0), Just(50_000), Just(1 << 26)];
-    (inserts, 1..40_usize, any::<bool>(), credit, any::<u64>()).prop_map(
-        |(inserts, partitions, blocks, credit, seed)| Plan {
+    (inserts, 1..40_usize, any::<(bool, bool)>(), credit, any::<u64>()).prop_map(
+        |(inserts, partitions, (blocks, spills), credit, seed)| Plan {
             inserts,
             partitions,
             blocks,
+            spills,
             credit,
             seed,
         },
@@ -62,17 +92,31 @@ impl Plan {
     }
 
     /// What each rank read, or its error.
-    fn run(&self, simulation: Simulation) -> Vec<rankwire::Result<Vec<(usize, Contents)>>> {
+    fn run(&self, fault: Fault) -> Vec<rankwire::Result<Vec<(usize, Contents)>>> {
+        let rate = |kind| if fault == kind { 0.01 } else { 0.0 };
+        let simulation = Simulation {
+            failure_rate: rate(Fault::Send),
+            allocation_failure_rate: rate(Fault::Allocation),
+            ..jitter(self.seed)
+        };
         let mut config = Config::default();
         (config.send_credit, config.receive_credit) =
             (ByteSize(self.credit), ByteSize(self.credit));
         let ownership = if self.blocks { Ownership::Blocks } else { Ownership::RoundRobin };
         let shuffle = async |rank: usize, comm: &Comm| {
-            let (input, partitions) = Shuffle::new("model", self.partitions)
-                .ownership(ownership.clone())
-                .start(comm)
-                .await?;
-            for (partition, chunk) in self.chunks(rank) {
+            let unlucky = rank == self.seed as usize % self.inserts.len();
+            let mut shuffle = Shuffle::new("model", self.partitions).ownership(ownership.clone());
+            if self.spills {
+                shuffle = shuffle.budget(Budget::from_account(Arc::new(Stingy(self.seed.into()))));
+            }
+            if unlucky && fault == Fault::Spill {
+                shuffle = shuffle.spill_dir("/dev/null/simulated fault");
+            }
+            let (input, partitions) = shuffle.start(comm).await?;
+            for (index, (partition, chunk)) in self.chunks(rank).enumerate() {
+                if unlucky && fault == Fault::Abort && index == 5 {
+                    input.abort("simulated fault");
+                }
                 input.insert(partition, chunk).await?;
             }
             input.finish().await?;
@@ -99,16 +143,19 @@ impl Plan {
             .expect("a deadlock")
     }
 
-    fn check(&self, failure_rate: f64) {
+    fn check(&self, fault: Fault) {
         let mut missing: Vec<_> = self.expected().into_iter().map(Some).collect();
         let mut failed = false;
-        for result in self.run(Simulation { failure_rate, ..jitter(self.seed) }) {
+        for result in self.run(fault) {
             match result {
                 Ok(owned) => owned
                     .into_iter()
                     .for_each(|(number, got)| assert!(missing[number].take() == Some(got))),
                 Err(error) => {
-                    assert!(error.to_string().contains("simulated fault"), "{error}");
+                    assert!(
+                        fault != Fault::None && error.to_string().contains("simulated fault"),
+                        "{error}"
+                    );
                     failed = true;
                 }
             }
@@ -117,12 +164,7 @@ impl Plan {
     }
 }
 
-fn property(
-    name: &str,
-    cases: u32,
-    ranks: std::ops::RangeInclusive<usize>,
-    failure_rate: f64,
-) -> Trial {
+fn property(name: &str, cases: u32, ranks: std::ops::RangeInclusive<usize>, fault: Fault) -> Trial {
     Trial::test(format!("model::{name}"), move || {
         let config = ProptestConfig {
             cases,
@@ -131,7 +173,7 @@ fn property(
             ..ProptestConfig::default()
         };
         let check = |plan: Plan| {
-            plan.check(failure_rate);
+            plan.check(fault);
             Ok(())
         };
         Ok(TestRunner::new(config).run(&plans(ranks), check)?)
@@ -140,8 +182,17 @@ fn property(
 
 pub fn trials() -> Vec<Trial> {
     vec![
-        property("shuffles_match_the_model", 150, 1..=9, 0.0),
-        property("shuffles_match_the_model_on_64_ranks", 2, 64..=64, 0.0),
-        property("with_faults_each_rank_gets_its_whole_result_or_an_error", 150, 1..=6, 0.01),
+        property("shuffles_match_the_model", 150, 1..=9, Fault::None),
+        property("shuffles_match_the_model_on_64_ranks", 2, 64..=64, Fault::None),
     ]
+    .into_iter()
+    .chain([Fault::Send, Fault::Allocation, Fault::Spill, Fault::Abort].map(|fault| {
+        property(
+            &format!("each_rank_gets_its_whole_result_or_an_error::{fault:?}"),
+            80,
+            1..=6,
+            fault,
+        )
+    }))
+    .collect()
 }

@@ -330,10 +330,10 @@ impl<H> Mailbox<H> {
 /// What a backend that has to look for messages needs besides.
 #[cfg(feature = "mpi")]
 impl<H> Mailbox<H> {
-    /// Enters a copy of a message that has already arrived, or the error that it was lost to.
-    pub fn deliver(&mut self, envelope: Envelope, message: Result<&[u8]>) {
+    /// Enters a message that has already arrived, or the error that it was lost to.
+    pub fn deliver(&mut self, envelope: Envelope, message: Result<Buffer>) {
         let len = message.as_ref().map_or(0, |data| data.len());
-        self.enter(envelope, len, message.and_then(|data| self.memory.copy(data)).into());
+        self.enter(envelope, len, message.into());
     }
 
     /// Ends a waiting receive with the message that is next for it, if that fits its buffer. This

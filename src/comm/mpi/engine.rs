@@ -15,9 +15,10 @@ use super::background::Background;
 use super::raw::RawRequest;
 use super::transfers::{BULK_BYTES, Transfers};
 use crate::comm::address::{Envelope, Pattern};
+use crate::comm::ledger::sent;
 use crate::comm::{Driver, Leftovers, Outcome, Rank, Request, Ticket};
 use crate::error::Error;
-use crate::memory::{Buffer, BufferMut};
+use crate::memory::{Buffer, BufferMut, Memory};
 
 /// Tests in a row within one poll: a microsecond or two, the time of a near peer's answer.
 const BURST: u32 = 48;
@@ -209,6 +210,15 @@ impl Engine {
             state.transfers.send(envelope, data)
         });
         started.map_or_else(|ticket| Request::pending(Arc::clone(self) as _, ticket), Request::done)
+    }
+
+    /// Hands a copy of a message to this same rank. MPICH would complete even a tiny one only once
+    /// it is received, so a task that awaits the send first would hang.
+    pub fn send_to_self(&self, envelope: Envelope, data: Buffer, memory: &Memory) -> Request {
+        let delivered = memory
+            .copy(&data)
+            .and_then(|copy| self.with(|state| state.transfers.deliver_to_self(envelope, copy)));
+        Request::done(sent(envelope, data, delivered))
     }
 
     #[inline]

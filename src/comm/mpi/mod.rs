@@ -141,7 +141,12 @@ impl Communicator for MpiCommunicator {
             return Request::failed(error, Some(data));
         }
         tracing::trace!(rank = %self.rank(), peer = %to, %tag, bytes = data.len(), "send");
-        self.engine.send(Envelope { peer: to, tag }, data)
+        let envelope = Envelope { peer: to, tag };
+        // On a host's communicator it may be the host that receives.
+        if to == self.rank() && self.engine.tenure == Tenure::Owner {
+            return self.engine.send_to_self(envelope, data, self.memory());
+        }
+        self.engine.send(envelope, data)
     }
 
     fn recv(&self, from: Rank, tag: Tag, into: BufferMut) -> Request {

@@ -171,7 +171,9 @@ impl Transfers {
         let (ticket, _never_announced) = self.ledger.open_receive(pattern, into);
         match (pattern.source, capacity) {
             (None, _) => self.withdraw(|_, envelope, _| envelope.tag == pattern.tag),
-            (Some(peer), Some(capacity)) if self.staging.has_room(capacity) => {
+            (Some(peer), Some(capacity))
+                if peer != self.rank && self.staging.has_room(capacity) =>
+            {
                 self.post(Posted {
                     envelope: Envelope { peer, tag: pattern.tag },
                     capacity,
@@ -181,6 +183,13 @@ impl Transfers {
             _ => {}
         }
         ticket
+    }
+
+    pub fn deliver_to_self(&mut self, envelope: Envelope, message: Buffer) -> Result<()> {
+        self.ledger.mailbox.closed().cloned().map_or(Ok(()), Err)?;
+        self.events += 1;
+        self.ledger.mailbox.deliver(envelope, Ok(message));
+        Ok(())
     }
 
     /// Posts a receive to MPI if it is the only one that waits for its envelope.
@@ -464,7 +473,7 @@ impl Transfers {
         let outcome =
             direct.and_then(|(ticket, data)| self.ledger.take_directly(ticket, envelope, data));
         if outcome.is_none() {
-            self.ledger.mailbox.deliver(envelope, data);
+            self.ledger.mailbox.deliver(envelope, data.and_then(|data| self.memory.copy(data)));
         }
         outcome
     }

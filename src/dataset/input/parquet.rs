@@ -90,8 +90,22 @@ impl ParquetInput {
         self.metadata.schema()
     }
 
-    /// Reads in other encodings of the same types, which must be ones that the decoder has.
+    /// Reads in other encodings of the same types, where the decoder has them.
     pub fn read_as(&mut self, schema: SchemaRef) -> Result<()> {
+        let columns =
+            schema.fields().iter().zip(self.schema().fields()).zip(self.declared.get_fields());
+        let fields = columns.map(|((wanted, own), stored)| match wanted.data_type() {
+            DataType::Decimal64(..)
+                if stored.is_primitive() && stored.get_physical_type() == Physical::BYTE_ARRAY =>
+            {
+                own.clone()
+            }
+            _ => wanted.clone(),
+        });
+        let schema = Arc::new(Schema::new_with_metadata(
+            fields.collect::<Vec<_>>(),
+            schema.metadata().clone(),
+        ));
         if schema != *self.schema() {
             let options = ArrowReaderOptions::new().with_schema(schema);
             self.metadata = ArrowReaderMetadata::try_new(self.metadata.metadata().clone(), options)

@@ -1,0 +1,141 @@
+//! Shuffles that are larger than their memory.
+
+use std::sync::{Arc, Mutex};
+
+use futures::TryStreamExt;
+use futures::future::try_join_all;
+use rankwire::config::Codec;
+use rankwire::memory::{Account, Budget};
+use rankwire::shuffle::{MIN_BUDGET, Shuffle, Statistics};
+use rankwire::{Comm, Communicator, Error, Rank};
+
+use crate::pattern::{number_of, numbered};
+use crate::suite::{Outcome, cases};
+
+cases![
+    one_partition_of_many_budgets_streams_back_in_order,
+    shuffles_share_a_hosts_account_and_give_it_all_back,
+    compression_changes_no_byte,
+    a_spill_folder_that_fails_on_one_rank_fails_all,
+    a_budget_too_small_is_refused_with_the_smallest,
+];
+
+const LEN: usize = 50_000;
+
+/// Inserts `count` chunks round the partitions before it reads any, and checks what it reads.
+async fn run(
+    comm: &Comm,
+    shuffle: Shuffle,
+    partitions: usize,
+    count: usize,
+) -> rankwire::Result<Statistics> {
+    let (input, owned) = shuffle.start(comm).await?;
+    let monitor = input.monitor();
+    for number in 0..count {
+        input.insert(number % partitions, numbered(number, LEN)).await?;
+    }
+    input.finish().await?;
+    for partition in owned {
+        let expected: Vec<_> = (partition.number()..count).step_by(partitions).collect();
+        let got: Vec<_> =
+            partition.in_order().map_ok(|chunk| number_of(&chunk.data)).try_collect().await?;
+        assert!(got == expected.repeat(comm.size()));
+    }
+    Ok(monitor.statistics())
+}
+
+async fn one_partition_of_many_budgets_streams_back_in_order(comm: Comm) -> Outcome {
+    let count = 10 * MIN_BUDGET / LEN / comm.size();
+    let statistics =
+        run(&comm, Shuffle::new("large", 1).budget(Budget::new(MIN_BUDGET)), 1, count).await?;
+    assert_eq!(
+        (statistics.sent[0].rows, statistics.sent[0].bytes),
+        (count as u64, (count * LEN) as u64)
+    );
+    if comm.rank() == Rank(0) {
+        assert!(statistics.received.iter().all(|volume| *volume == statistics.sent[0]));
+        assert_eq!(statistics.partitions[0].1.rows, (count * comm.size()) as u64);
+        assert!(
+            statistics.spilled_bytes > 9 * MIN_BUDGET as u64 && statistics.peak_memory < MIN_BUDGET,
+            "{statistics:?}"
+        );
+    }
+    Ok(())
+}
+
+/// What is in use, and the most that ever was.
+#[derive(Default)]
+struct Host(Mutex<(usize, usize)>);
+
+impl Account for Host {
+    fn limit(&self) -> usize {
+        MIN_BUDGET
+    }
+
+    fn try_reserve(&self, bytes: usize) -> bool {
+        let (used, _) = &mut *self.0.lock().unwrap();
+        (*used + bytes <= MIN_BUDGET).then(|| *used += bytes).is_some()
+    }
+
+    fn reserve(&self, bytes: usize) {
+        let (used, peak) = &mut *self.0.lock().unwrap();
+        *used += bytes;
+        *peak = (*peak).max(*used);
+    }
+
+    fn release(&self, bytes: usize) {
+        self.0.lock().unwrap().0 -= bytes;
+    }
+}
+
+async fn shuffles_share_a_hosts_account_and_give_it_all_back(comm: Comm) -> Outcome {
+    let host = Arc::new(Host::default());
+    let shuffle =
+        |name: &str| Shuffle::new(name, comm.size()).budget(Budget::from_account(host.clone()));
+    let all = try_join_all(["a", "b", "c"].map(|name| run(&comm, shuffle(name), comm.size(), 120)))
+        .await?;
+    assert!(all.iter().any(|statistics| statistics.spilled_bytes > 0));
+    let (used, peak) = *host.0.lock().unwrap();
+    assert!(used == 0 && peak <= MIN_BUDGET, "{used} bytes are left, of a peak of {peak}");
+    Ok(())
+}
+
+async fn compression_changes_no_byte(comm: Comm) -> Outcome {
+    for (wire, spill) in [(Codec::Lz4, Codec::Zstd), (Codec::Zstd, Codec::Lz4)] {
+        let mut config = comm.config().clone();
+        (config.wire_compression, config.spill_compression) = (wire, spill);
+        let comm = Comm::new(Communicator::split(&comm, 0, 0).await?, &config).await?;
+        let statistics =
+            run(&comm, Shuffle::new("packed", 1).budget(Budget::new(MIN_BUDGET)), 1, 130).await?;
+        let packed = if comm.rank() == Rank(0) {
+            statistics.spilled_bytes
+        } else {
+            statistics.sent[0].bytes
+        };
+        assert!((1..1 << 20).contains(&packed), "{statistics:?}");
+        comm.shutdown().await;
+    }
+    Ok(())
+}
+
+async fn a_spill_folder_that_fails_on_one_rank_fails_all(comm: Comm) -> Outcome {
+    let shuffle = Shuffle::new("full", comm.size()).budget(Budget::new(MIN_BUDGET));
+    let shuffle =
+        if comm.rank() == Rank(0) { shuffle.spill_dir("/dev/null/spill") } else { shuffle };
+    let (input, _partitions) = shuffle.start(&comm).await?;
+    let error = loop {
+        if let Err(error) = input.insert(0, vec![0_u8; LEN]).await {
+            break error;
+        }
+    };
+    assert!(error.to_string().contains("/dev/null/spill: cannot make a spill file"), "{error}");
+    assert!(comm.rank() == Rank(0) || matches!(error, Error::Aborted { rank: 0, .. }));
+    Ok(())
+}
+
+async fn a_budget_too_small_is_refused_with_the_smallest(comm: Comm) -> Outcome {
+    let error =
+        Shuffle::new("tiny", 1).budget(Budget::new(MIN_BUDGET - 1)).start(&comm).await.unwrap_err();
+    assert!(error.to_string().contains("smallest that works is 8MiB"), "{error}");
+    Ok(())
+}
