@@ -1,4 +1,4 @@
-//! The cores that there are, taking turns on them, and noticing long waits.
+//! Living on a runtime: its cores, taking turns, long waits and cancellation.
 
 use std::task::Poll;
 
@@ -57,4 +57,13 @@ pub(crate) async fn logging_long_wait<T>(
     }
     tracing::warn!(rank, operation, "still waiting for the other ranks");
     step.await
+}
+
+/// Calls its function when dropped, as when a task is cancelled with its runtime.
+pub(crate) struct OnDrop<F: FnMut()>(pub F);
+
+impl<F: FnMut()> Drop for OnDrop<F> {
+    fn drop(&mut self) {
+        (self.0)();
+    }
 }

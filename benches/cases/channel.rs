@@ -25,7 +25,7 @@ pub async fn rate(comm: &Comm, case: &str, count: usize) -> Outcome {
         sender.finish()?;
         let mut number = 0;
         while let Some(got) = receiver.recv().await? {
-            assert!(*got.data == message(number));
+            assert!(got.data.as_array() == Some(&message(number)));
             number += 1;
         }
         assert_eq!(number, count * comm.rank().index());

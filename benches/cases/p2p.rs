@@ -153,15 +153,14 @@ pub async fn probe(comm: &Comm) -> Outcome {
 
 /// Run it over TCP.
 pub async fn overlap(comm: &Comm) -> Outcome {
-    let (mut ours, mut theirs, mut alone) = <(Times, Times, Times)>::default();
+    let (mut ours, mut theirs) = <(Times, Times)>::default();
     let mut plain = [filled(comm, LARGE)];
-    for _ in 0..=7 {
+    for _ in 0..=PAIRS {
+        // Measured each time, since the transfer's speed drifts.
         let lap = Lap::start();
         peer::transfer(&mut plain, || {});
-        alone.push(lap.seconds(1));
-    }
-    let nap = Duration::from_secs_f64(alone.median());
-    for _ in 0..=PAIRS {
+        let nap = Duration::from_secs_f64(lap.seconds(1));
+
         check_and_reset(comm, &mut plain[0]);
         let lap = Lap::start();
         let moving = transfer(comm, std::mem::take(&mut plain[0]).into());

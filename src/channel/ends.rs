@@ -265,7 +265,11 @@ impl Receiver {
     /// # Cancel safety
     ///
     /// Dropping it loses nothing.
+    #[inline]
     pub async fn recv(&mut self) -> Result<Option<Message>> {
+        if let Some(message) = self.unpack() {
+            return Ok(Some(message));
+        }
         // Unlike the stream, this repeats an error, so that a failure never reads as the end.
         self.failed = false;
         self.try_next().await
@@ -273,6 +277,13 @@ impl Receiver {
 
     pub(crate) fn abort(&self, cause: &str) {
         self.end.abort(cause);
+    }
+
+    /// The next message of the frame in hand.
+    #[inline]
+    fn unpack(&mut self) -> Option<Message> {
+        let (source, frame) = self.frame.as_mut()?;
+        frame.next().map(|(label, data)| Message { source: *source, data, label })
     }
 
     /// Keeps the log quiet about this reader's waits.
@@ -283,15 +294,11 @@ impl Receiver {
     #[inline]
     pub(crate) fn poll_message(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Message>>> {
         loop {
-            if let Some((source, frame)) = &mut self.frame {
-                match frame.next().map(|entry| {
-                    entry.map(|(label, data)| Message { source: *source, data, label })
-                }) {
-                    Some(Ok(message)) => return Poll::Ready(Ok(Some(message))),
-                    Some(Err(error)) => self.end.abort(&error.to_string()),
-                    None => {}
-                }
-                self.frame = None;
+            if let Some(message) = self.unpack() {
+                return Poll::Ready(Ok(Some(message)));
+            }
+            if let Some(Err(error)) = self.frame.take().map(|(_, frame)| frame.finish()) {
+                self.end.abort(&error.to_string());
             }
             let budget = ready!(coop::poll_proceed(cx));
             let delivery = ready!(self.end.with(|channel, port| channel.poll_next(port, cx)))?;

@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::memory::Buffer;
 
 /// Messages up to this size are packed. Past it, the copy costs more than an offer.
-pub(super) const PACKED_BYTES: usize = 16 << 10;
+pub(crate) const PACKED_BYTES: usize = 16 << 10;
 
 /// A frame leaves once it is this full.
 const FRAME_BYTES: usize = 63 << 10;

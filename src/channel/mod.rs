@@ -35,5 +35,6 @@ mod table;
 mod wire;
 
 pub use ends::{Message, Receiver, Sender};
+pub(crate) use link::PACKED_BYTES;
 pub(crate) use router::Router;
 pub(crate) use wire::Label;

@@ -30,6 +30,7 @@ impl Router {
             channels: FxHashMap::default(),
             rounds: FxHashMap::default(),
             closing: false,
+            all_closed: false,
         };
         Arc::new(Self { backend, table: Mutex::new(table) })
     }
@@ -105,6 +106,17 @@ impl Router {
         }
     }
 
+    /// Notes that every rank has closed, so none needs anything more from this one.
+    pub fn all_closed(&self) {
+        self.table.lock().all_closed = true;
+    }
+
+    /// Whether some rank may still be waiting for a payload that this one has offered.
+    pub fn was_cut_short(&self) -> bool {
+        let table = self.table.lock();
+        !table.all_closed && !table.channels.values().all(Channel::is_settled)
+    }
+
     pub fn log_long_waits(&self) {
         let Table { port, channels, .. } = &mut *self.table.lock();
         channels.values_mut().for_each(|channel| channel.log_long_wait(port));
@@ -113,7 +125,7 @@ impl Router {
     /// Fails every channel, once [`serve`](Self::serve) has ended.
     pub fn stop(&self, error: Error) {
         let table = &mut *self.table.lock();
-        table.port.broken = Some(error);
+        table.port.broken.get_or_insert(error);
         table.switchboard.wake_all();
         table.channels.values_mut().for_each(Channel::wake_all);
     }

@@ -38,6 +38,8 @@ pub(super) struct Channel {
     links: FxHashMap<Rank, Link>,
     link_cap: usize,
     finished: bool,
+    /// Whether it was shutdown, and not the user, that ended the sending.
+    cut_off: bool,
     receiving: bool,
     /// The peers that have sent everything.
     ended: Vec<Rank>,
@@ -63,6 +65,7 @@ impl Channel {
             links: FxHashMap::default(),
             link_cap: usize::MAX,
             finished: false,
+            cut_off: false,
             receiving: true,
             ended: Vec::new(),
             failure: None,
@@ -86,7 +89,12 @@ impl Channel {
 
     /// Whether nothing more can happen that needs this state.
     pub fn is_over(&self) -> bool {
-        self.ends == 0 && self.opened && self.links.values().all(Link::is_settled)
+        self.ends == 0 && self.opened && self.is_settled()
+    }
+
+    /// Whether every offer has been answered.
+    pub fn is_settled(&self) -> bool {
+        self.links.values().all(Link::is_settled)
     }
 
     #[inline]
@@ -112,7 +120,11 @@ impl Channel {
     #[inline]
     pub fn check_sending(&self, port: &Port) -> Result<()> {
         self.check(port)?;
-        if self.finished { Err(Error::Finished { name: self.label() }) } else { Ok(()) }
+        match (self.finished, self.cut_off) {
+            (false, _) => Ok(()),
+            (true, false) => Err(Error::Finished { name: self.label() }),
+            (true, true) => Err(Error::ShutDown),
+        }
     }
 
     /// The link to `peer`, if messages may still go there.
@@ -147,7 +159,7 @@ impl Channel {
     pub fn abandon(&mut self, port: &mut Port, cause: &str) {
         match self.id.peer() {
             _ if !self.is_sending() => {}
-            Some(_) if self.opened => drop(self.end_with(port, &Record::HangUp)),
+            Some(_) if self.opened => self.cut_off = self.end_with(port, &Record::HangUp).is_ok(),
             _ => self.fail(port, port.backend.rank(), cause),
         }
     }

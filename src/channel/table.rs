@@ -21,6 +21,7 @@ pub(super) struct Table {
     /// no channel is a late one.
     pub rounds: FxHashMap<[u64; 2], u64>,
     pub closing: bool,
+    pub all_closed: bool,
 }
 
 impl Table {

@@ -208,8 +208,21 @@ impl Unpacker {
         Self { frame, position: HEADER }
     }
 
+    /// Once no message is left, fails if the frame has bytes over.
+    pub fn finish(self) -> Result<()> {
+        if self.position == self.frame.len() {
+            Ok(())
+        } else {
+            Err(malformed("a packed message is cut short"))
+        }
+    }
+}
+
+impl Iterator for Unpacker {
+    type Item = (Label, Buffer);
+
     #[inline]
-    fn entry(&mut self) -> Option<(Label, Buffer)> {
+    fn next(&mut self) -> Option<Self::Item> {
         let (word, rest) = self.frame.get(self.position..)?.split_first_chunk()?;
         let word = u32::from_ne_bytes(*word);
         let (mut start, mut label) = (self.position + 4, Label::default());
@@ -217,21 +230,10 @@ impl Unpacker {
             label = bytemuck::pod_read_unaligned(rest.get(..size_of::<Label>())?);
             start = (start + size_of::<Label>()).next_multiple_of(LABELLED_ALIGNMENT);
         }
-        self.position = start + (word & !LABELLED) as usize;
-        (self.position <= self.frame.len()).then(|| (label, self.frame.slice(start..self.position)))
-    }
-}
-
-impl Iterator for Unpacker {
-    type Item = Result<(Label, Buffer)>;
-
-    #[inline]
-    fn next(&mut self) -> Option<Self::Item> {
-        (self.position != self.frame.len()).then(|| {
-            self.entry().ok_or_else(|| {
-                self.position = self.frame.len();
-                malformed("a packed message is cut short")
-            })
+        let end = start + (word & !LABELLED) as usize;
+        (end <= self.frame.len()).then(|| {
+            self.position = end;
+            (label, self.frame.slice(start..end))
         })
     }
 }
@@ -262,7 +264,6 @@ mod tests {
                 let len = damaged.len();
                 assert!(
                     Unpacker::new(damaged.into())
-                        .flatten()
                         .map(|(_, message)| 4 + message.len())
                         .sum::<usize>()
                         <= len
@@ -287,7 +288,7 @@ mod tests {
             (0..40).map(|n| ([random.u64(0..2), 0, 0], vec![n; random.usize(0..30)])).collect();
         messages.iter().for_each(|(label, message)| pack(&mut frame, label, message));
         for cut in 0..=frame.len() {
-            let unpacked = Unpacker::new(frame[..cut].to_vec().into()).map_while(Result::ok);
+            let unpacked = Unpacker::new(frame[..cut].to_vec().into());
             let unpacked: Vec<_> = unpacked.map(|(label, data)| (label, data.to_vec())).collect();
             assert_eq!(unpacked, messages[..unpacked.len()]);
             assert_eq!(unpacked.len() == messages.len(), cut == frame.len());

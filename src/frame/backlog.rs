@@ -23,11 +23,11 @@ pub(super) struct SlabLimits {
 impl SlabLimits {
     /// No slab is larger than `memory`, unless one row is.
     pub fn new(partitions: usize, memory: usize) -> Self {
-        let enough_rows = (256 * partitions).clamp(4096, 1 << 20);
+        let enough_rows = (512 * partitions).clamp(4096, 1 << 20);
         Self {
             enough_rows,
-            max_rows: enough_rows.max(1 << 16),
-            max_bytes: ((64 << 10) * partitions).clamp(4 << 20, 64 << 20).min(memory),
+            max_rows: (4 * enough_rows).max(1 << 16),
+            max_bytes: ((256 << 10) * partitions).min(256 << 20).max(4 << 20).min(memory),
         }
     }
 }

@@ -16,7 +16,7 @@ use super::partitioner::{Partitioner, check_batch};
 use crate::comm::Communicator;
 use crate::error::{Error, Result};
 use crate::job::Comm;
-use crate::runtime::requeue;
+use crate::runtime::{OnDrop, requeue};
 use crate::shuffle::{Inserter, Monitor, Place};
 
 /// The longest that rows wait for others to share a slab with.
@@ -249,7 +249,11 @@ impl Shared {
                 );
             if let Some((first_row, slab, place)) = taken {
                 // The slab's rows exist nowhere else now, so failing to place them fails the shuffle.
-                let unwinding = AbortOnPanic(&self.input);
+                let unwinding = OnDrop(|| {
+                    if std::thread::panicking() {
+                        self.input.abort("splitting a batch panicked")
+                    }
+                });
                 self.split(first_row, slab, place)
                     .inspect_err(|error| self.input.abort(&error.to_string()))?;
                 drop(unwinding);
@@ -292,16 +296,6 @@ impl Shared {
             self.input.push(Place { partition, rows, ..place }, chunk)?;
         }
         Ok(())
-    }
-}
-
-struct AbortOnPanic<'a>(&'a Inserter);
-
-impl Drop for AbortOnPanic<'_> {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            self.0.abort("splitting a batch panicked");
-        }
     }
 }
 

@@ -149,14 +149,7 @@ impl Comm {
         let (closing, closed) = watch::channel(false);
         let comm = Self { backend, shared, closed };
 
-        let router = Arc::clone(&comm.shared.router);
-        comm.spawn(async move {
-            let error = router.serve().await;
-            router.stop(error.clone());
-            if !matches!(error, Error::ShutDown | Error::JobAborted { .. }) {
-                router.backend().abort(&error.to_string());
-            }
-        });
+        comm.spawn(route(Arc::clone(&comm.shared.router)));
         comm.spawn(keep(Arc::clone(&comm.backend), Arc::clone(&comm.shared), closing));
         Ok(comm)
     }
@@ -221,6 +214,23 @@ impl Comm {
     }
 }
 
+/// Runs the router. However that ends, no channel is left waiting for it.
+async fn route(router: Arc<Router>) {
+    let _stopped = runtime::OnDrop(|| router.stop(Error::ShutDown));
+    let error = router.serve().await;
+    router.stop(error.clone());
+    match error {
+        // Peers would wait for ever for what this rank still owes them.
+        Error::ShutDown if router.was_cut_short() => {
+            router
+                .backend()
+                .abort("MPI was finalized with data unsent; await `Comm::shutdown` first");
+        }
+        Error::ShutDown | Error::JobAborted { .. } => {}
+        error => router.backend().abort(&error.to_string()),
+    }
+}
+
 /// Closes the group when it is asked to, or when nobody needs the group any more. Until then it
 /// looks out for long waits.
 async fn keep(backend: Arc<dyn Communicator>, shared: Arc<Shared>, closed: watch::Sender<bool>) {
@@ -240,6 +250,7 @@ async fn keep(backend: Arc<dyn Communicator>, shared: Arc<Shared>, closed: watch
     // The router goes on serving until every rank has come this far.
     logging_long_wait(backend.rank().0, "shutdown", long_wait, backend.close(Leftovers::Report))
         .await;
+    shared.router.all_closed();
     shared.router.backend().close(Leftovers::Ignore).await;
     closed.send_replace(true);
 }

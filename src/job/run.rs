@@ -102,7 +102,7 @@ where
     });
     let results = runtime.block_on(futures::future::try_join_all(tasks));
     // A blocking task that the program left behind must not keep the job from ending.
-    runtime.shutdown_background();
+    runtime.shutdown_timeout(std::time::Duration::from_millis(100));
     Ok(results.map_err(|cause| Error::Launch(cause.to_string()))?.swap_remove(0))
 }
 

@@ -27,11 +27,13 @@ unsafe impl Send for View {}
 unsafe impl Sync for View {}
 
 impl View {
+    #[inline]
     fn bytes(&self) -> &[u8] {
         // SAFETY: the owner keeps the bytes alive, and only a unique view writes to them.
         unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len) }
     }
 
+    #[inline]
     fn part(&self, range: Range<usize>) -> Self {
         let len = self.bytes()[range.clone()].len();
         // SAFETY: the indexing above checked the range.
@@ -58,6 +60,7 @@ impl BufferMut {
     }
 
     /// Makes the buffer shareable. [`Buffer::try_into_mut`] undoes this.
+    #[inline]
     pub fn freeze(self) -> Buffer {
         Buffer { view: self.0, writable: true, exclusive: AtomicBool::new(true) }
     }
@@ -134,6 +137,7 @@ impl Buffer {
     ///
     /// If `range` is out of bounds.
     #[must_use]
+    #[inline]
     pub fn slice(&self, range: Range<usize>) -> Self {
         // Relaxed is enough: the flag is only acted on through `self` by value.
         self.exclusive.store(false, Ordering::Relaxed);
@@ -150,6 +154,7 @@ impl Buffer {
     /// # Errors
     ///
     /// Returns the buffer if its bytes are shared or read-only.
+    #[inline]
     pub fn try_into_mut(mut self) -> Result<BufferMut, Self> {
         if self.writable && (*self.exclusive.get_mut() || self.sole_owner().is_some()) {
             return Ok(BufferMut(self.view));
@@ -243,6 +248,7 @@ impl From<Buffer> for Bytes {
 impl Deref for Buffer {
     type Target = [u8];
 
+    #[inline]
     fn deref(&self) -> &[u8] {
         self.view.bytes()
     }
@@ -251,6 +257,7 @@ impl Deref for Buffer {
 impl Deref for BufferMut {
     type Target = [u8];
 
+    #[inline]
     fn deref(&self) -> &[u8] {
         self.0.bytes()
     }

@@ -47,7 +47,7 @@ use tracing::Instrument;
 
 use self::store::{Setup, Store};
 use self::terms::Terms;
-use crate::channel::{Message, Receiver};
+use crate::channel::{Message, PACKED_BYTES, Receiver};
 use crate::comm::{Communicator, Rank};
 use crate::error::{Error, Result};
 use crate::job::Comm;
@@ -184,6 +184,7 @@ fn check_budget(budget: &Budget) -> Result<()> {
 
 /// Stores or spills what comes, so that credit goes back whether or not the user reads.
 async fn receive(mut receiver: Receiver, store: Arc<Store>, terms: Terms) {
+    let _ended = crate::runtime::OnDrop(|| store.end(Err(Error::ShutDown)));
     let receiving = async {
         while let Some(Message { source, data, label }) = receiver.recv().await? {
             let Some((place, codec)) = Place::from_label(label) else {
@@ -191,6 +192,9 @@ async fn receive(mut receiver: Receiver, store: Arc<Store>, terms: Terms) {
                 continue;
             };
             tracing::trace!(peer = %source, partition = place.partition, bytes = data.len(), "chunk");
+            // A packed chunk would keep its whole frame alive, unseen by the budget.
+            let data =
+                if data.len() <= PACKED_BYTES { store.setup.memory.copy(&data)? } else { data };
             store.add(source, false, place, codec, data)?;
             store.room().await?;
         }

@@ -64,7 +64,7 @@ impl Store {
     /// A quarter of a shuffle's working memory. Splitting, sending, receiving and spilling each have
     /// one, so that none can starve another.
     pub fn share_of(budget: &Budget) -> usize {
-        (budget.limit() / 32).min(128 << 20)
+        (budget.limit() / 32).min(256 << 20)
     }
 
     pub fn new(setup: Setup, owned: &[usize]) -> Self {

@@ -23,6 +23,7 @@ cases![
     bytes_flood_both_ways,
     a_service_answers_until_every_rank_has_finished,
     any_rank_can_stop_a_service,
+    after_shutdown_a_connection_cannot_be_finished,
 ];
 
 /// A connection to the next rank, and one from the previous.
@@ -215,5 +216,14 @@ async fn any_rank_can_stop_a_service(comm: Comm) -> Outcome {
             matches!(shutdown.wait().await, Err(Error::Aborted { rank, .. }) if rank == last.0)
         );
     }
+    Ok(())
+}
+
+async fn after_shutdown_a_connection_cannot_be_finished(comm: Comm) -> Outcome {
+    let (calling, _called) = ring(&comm, "cut off").await?;
+    meet(&comm).await?;
+    let closing = comm.close(rankwire::comm::Leftovers::Report);
+    assert_eq!(calling.finish(), Err(Error::ShutDown));
+    closing.await;
     Ok(())
 }

@@ -16,6 +16,7 @@ cases![
     partitions_go_to_their_owners,
     partitions_are_readable_during_insertion,
     own_chunks_are_never_copied,
+    a_small_chunk_keeps_no_frame_alive,
     inserting_far_more_than_the_credit_before_reading_finishes,
     rounds_of_one_name_never_mix,
     several_shuffles_run_at_once,
@@ -239,4 +240,23 @@ async fn bad_arguments_are_errors(comm: Comm) -> Outcome {
         assert_eq!(input.insert(partition, "x").await, Err(Error::Finished { name: "bad".into() }));
     }
     Ok(meet(&comm).await?)
+}
+
+async fn a_small_chunk_keeps_no_frame_alive(comm: Comm) -> Outcome {
+    let (input, mut partitions) = Shuffle::new("small", comm.size()).start(&comm).await?;
+    for partition in (0..comm.size()).cycle().take(50 * comm.size()) {
+        input.insert(partition, vec![0_u8; 100]).await?;
+    }
+    input.finish().await?;
+    let (chunks, kept): (Vec<_>, Vec<_>) = whole(partitions.remove(0))
+        .await?
+        .into_iter()
+        .map(|chunk| (chunk.data.clone(), chunk))
+        .unzip();
+    drop(kept);
+    // Only a buffer that shares its memory with no other becomes writable.
+    assert!(
+        chunks.into_iter().map(Buffer::try_into_mut).collect::<Vec<_>>().iter().all(Result::is_ok)
+    );
+    Ok(())
 }

@@ -38,6 +38,9 @@ const COLD_TESTS: u32 = 3;
 /// A round that took this long has moved bytes, whichever communicator's test did the moving.
 const LONG_ROUND: Duration = Duration::from_micros(100);
 
+/// A large transfer whose peer is late is driven blindly for at most this long.
+const MAX_DUE: Duration = Duration::from_millis(80);
+
 /// It keeps driving for at least this long after the last sign.
 const MOMENTUM: Duration = Duration::from_micros(300);
 
@@ -68,6 +71,8 @@ struct State {
     quiet_since: Instant,
     /// What a test costs when it has nothing to do.
     quickest_test: Duration,
+    /// When the latest large transfer should be over.
+    due: Instant,
     /// Whether a task has driven since the background thread last looked, and may go on.
     driven: bool,
     /// Whether the background thread is inside a long call.
@@ -128,11 +133,13 @@ impl State {
         long_tests >= 2
     }
 
-    /// Asks the background thread to drive from now on.
+    /// Asks the background thread to drive a large transfer from now on, without a pause for as
+    /// long as it would take at 1 GB/s.
     #[inline]
-    fn hand_over_if(&mut self, wanted: bool) {
-        if wanted {
+    fn hand_over_if_bulky(&mut self, len: usize) {
+        if len > BULK_BYTES {
             (self.driven, self.ring) = (false, true);
+            self.due = self.due.max(Instant::now() + Duration::from_nanos(len as u64).min(MAX_DUE));
         }
     }
 
@@ -169,6 +176,7 @@ impl Engine {
             seen: 0,
             quiet_since: Instant::now(),
             quickest_test: WATCH,
+            due: Instant::now(),
             driven: false,
             copying: false,
             spinner: None,
@@ -204,7 +212,7 @@ impl Engine {
     #[inline]
     pub fn send(self: &Arc<Self>, envelope: Envelope, data: Buffer) -> Request {
         let started = self.with(|state| {
-            state.hand_over_if(data.len() > BULK_BYTES);
+            state.hand_over_if_bulky(data.len());
             // An answer is likely, and a parked receive would hear of it late.
             state.rouse();
             state.transfers.send(envelope, data)
@@ -227,7 +235,7 @@ impl Engine {
             if let Some(error) = state.transfers.ledger.mailbox.closed() {
                 return Request::failed(error.clone(), into.map(BufferMut::freeze));
             }
-            state.hand_over_if(into.as_ref().is_some_and(|into| into.len() > BULK_BYTES));
+            state.hand_over_if_bulky(into.as_ref().map_or(0, |into| into.len()));
             Request::pending(Arc::clone(self) as _, state.transfers.receive(pattern, into))
         })
     }
@@ -308,7 +316,8 @@ impl Engine {
                 state.transfers.peek();
             }
             let quiet = state.quiet_for();
-            let advancing = state.transfers.is_moving() && quiet < self.spin.max(MOMENTUM);
+            let advancing = state.transfers.is_moving()
+                && (quiet < self.spin.max(MOMENTUM) || Instant::now() < state.due);
             let more =
                 state.transfers.events != before && state.transfers.ledger.mailbox.woken.is_empty();
             Some(if advancing || more {

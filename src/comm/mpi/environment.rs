@@ -152,7 +152,8 @@ impl Mpi {
     }
 
     /// Closes every communicator, which blocks until the other ranks close theirs. Then finalizes
-    /// MPI if [`init`](Self::init) initialised it.
+    /// MPI if [`init`](Self::init) initialised it. Await [`Comm::shutdown`](crate::Comm::shutdown)
+    /// first, while its runtime still runs, or peers may wait for data that can no longer be sent.
     pub fn finalize(self) {
         self.settings.background.stop();
         drop(self.universe.map(ManuallyDrop::into_inner));
