@@ -35,7 +35,8 @@ SUITES: dict[str, dict[str, Case]] = {
         "bandwidth_64mib": rust("bandwidth_64mib"),
         "bandwidth_64mib_no_cma": without_single_copy,
         "probe_64mib": rust("probe_64mib"),
-        "overlap": rust("overlap", env=OVER_TCP),
+        # At its default pace our idle thread would drive the peer's transfer too.
+        "overlap": rust("overlap", env=OVER_TCP | {"RANKWIRE_IDLE_POLL": "1s"}),
         "idle": rust("idle"),
     },
     "channel": {

@@ -85,7 +85,7 @@ def lineitem_memory(bench: Bench) -> Iterator[Result]:
     times = timed(programs, 15)
     plain = without_views(bench.lineitem())
     for slow in [] if bench.quick else ["spark", "dask"]:
-        times |= timed({slow: resident(peer("in_memory", slow, "l_partkey", 16, plain))}, 3)
+        times |= timed({slow: resident(peer("in_memory", slow, "l_partkey", 16, plain))}, 1)
     yield from beside("lineitem_memory", times.pop("ours"), times, {})
 
 
@@ -135,7 +135,7 @@ def lineitem_files(bench: Bench) -> Iterator[Result]:
     times = in_turns(contenders | {name: job.peer(name) for name in ["polars", "duckdb"]}, 9)
     if not bench.quick:
         job.table = without_views(job.table)
-        times |= in_turns({name: job.peer(name) for name in ["daft", "spark", "dask"]}, 3)
+        times |= in_turns({name: job.peer(name) for name in ["daft", "spark", "dask"]}, 1)
     ours, alone = times.pop("ours"), times.pop("alone")
     yield from beside("lineitem_files", ours, times, job.notes())
     fastest = min(times, key=times.__getitem__)
