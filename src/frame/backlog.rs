@@ -27,7 +27,7 @@ impl SlabLimits {
         Self {
             enough_rows,
             max_rows: (4 * enough_rows).max(1 << 16),
-            max_bytes: ((256 << 10) * partitions).min(256 << 20).max(4 << 20).min(memory),
+            max_bytes: ((256 << 10) * partitions).clamp(4 << 20, 256 << 20).min(memory),
         }
     }
 }

@@ -124,7 +124,11 @@ fn expect(
     succeeds: bool,
     says: &'static [&str],
 ) -> Trial {
-    let backend = if let Start::Threads(_) = start { "threads" } else { "mpi" };
+    let backend = match start {
+        Start::Threads(_) => "threads",
+        #[cfg(feature = "mpi")]
+        Start::Mpiexec(_) => "mpi",
+    };
     Trial::test(format!("programs::{backend}::{name}"), move || {
         let output = run(start, program, variables);
         let printed =
@@ -166,11 +170,12 @@ pub fn trials() -> Vec<Trial> {
             &["PALS", "each would run alone"],
         ),
     ];
-    for start in [
+    let starts = [
         Start::Threads(3),
         #[cfg(feature = "mpi")]
         Start::Mpiexec(3),
-    ] {
+    ];
+    for start in starts {
         trials.push(expect(
             "sigterm_stops_a_service_everywhere",
             start,
