@@ -17,7 +17,7 @@ pub fn mpiexec(ranks: usize, program: impl AsRef<OsStr>) -> Command {
     command
 }
 
-/// Runs one job at a time: two launchers race for their session folder, and bind to the same cores.
+/// Runs one job at a time: two launchers race for their temporary folder, and bind to the same cores.
 pub fn finish(command: &mut Command) -> Output {
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);

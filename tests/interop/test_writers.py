@@ -171,3 +171,12 @@ def test_int96_with_nanoseconds_is_never_cut(shuffle):
     assert "RANKWIRE_INT96_NANOSECONDS" in shuffle.error()
     shuffle(env=nanoseconds)
     assert shuffle.table()["at"][0].value == 1_000_000_001
+
+
+def test_pandas_categories_of_other_values_and_a_frame_without_columns(shuffle):
+    columns = {"flag": [True, False], "price": [Decimal("1.5"), Decimal("2.5")], "n": [7, 8]}
+    frame = pd.DataFrame({"id": [0, 1]} | {k: pd.Categorical(v) for k, v in columns.items()})
+    pd.DataFrame().to_parquet(shuffle.input / "a.parquet")
+    frame.to_parquet(shuffle.input / "b.parquet")
+    shuffle(key=list(columns))
+    assert read_pandas(shuffle).to_dict("list") == frame.to_dict("list")

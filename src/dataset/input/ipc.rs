@@ -37,7 +37,9 @@ impl IpcInput {
             _ => return None,
         };
         Some(reader.map(|reader| Self { path: path.into(), reader, next: 0 }).map_err(|cause| {
-            at(path)(format!("Arrow data that is cut short or damaged ({cause})"))
+            at(path)(format!(
+                "Arrow data that is cut short, damaged, or of a type that is not standard ({cause})"
+            ))
         }))
     }
 

@@ -34,6 +34,11 @@ pub(in crate::dataset) fn list(
 ) -> Result<Vec<InputFile>> {
     let (mut files, mut seen, mut cleared) =
         (Vec::new(), FxHashSet::default(), FxHashSet::default());
+    let is_in_hive_folder =
+        |input: &&PathBuf| input.iter().any(|name| name.as_encoded_bytes().contains(&b'='));
+    if let [first, _, ..] = inputs.iter().filter(is_in_hive_folder).collect::<Vec<_>>()[..] {
+        tracing::warn!(input = %first.display(), "only name=value folders below an input become columns; name the folder above them to keep these");
+    }
     for input in inputs {
         let real = input.canonicalize().map_err(at(input))?;
         if real.is_dir() {

@@ -61,7 +61,11 @@ impl ParquetInput {
                 .map_err(at(path))?;
         }
         let metadata = ArrowReaderMetadata::try_new(Arc::new(footer), ArrowReaderOptions::new())
-            .map_err(at(path))?;
+            .map_err(|cause| {
+                at(path)(format!(
+                    "a column has a type that is not standard Arrow; cast it first ({cause})"
+                ))
+            })?;
 
         let mut leaves = metadata.parquet_schema().columns().iter();
         let fields = metadata.schema().fields().iter().enumerate().map(|(index, field)| {
@@ -70,7 +74,19 @@ impl ParquetInput {
                 .map(|leaf| leaf.physical_type())
             {
                 Some(Physical::INT96) => DataType::Timestamp(int96, Some("UTC".into())),
-                _ => leaf.data_type().clone(),
+                physical => match leaf.data_type() {
+                    // The decoder has no dictionaries of these, and PyArrow too reads them as plain values.
+                    DataType::Dictionary(_, values)
+                        if values.is_decimal()
+                            || matches!(
+                                physical,
+                                Some(Physical::BOOLEAN | Physical::FIXED_LEN_BYTE_ARRAY)
+                            ) =>
+                    {
+                        DataType::clone(values)
+                    }
+                    other => other.clone(),
+                },
             });
             with_written_zone(
                 field,

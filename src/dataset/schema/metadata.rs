@@ -172,7 +172,13 @@ fn describe(
         }
         Some(entry)
     };
-    let mut json = described.first()?.1.clone();
+    // A file with no columns says nothing true about the names of columns.
+    let mut json = described
+        .iter()
+        .find(|(schema, _)| !schema.fields().is_empty())
+        .or(described.first())?
+        .1
+        .clone();
     json[list] = fields.iter().map(entry).collect::<Option<_>>()?;
     Some(json)
 }
