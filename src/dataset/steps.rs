@@ -39,13 +39,32 @@ pub struct Progress {
     pub written: u64,
 }
 
-/// Why a step failed on a rank. The least one is the one to report.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+/// Why a step failed on a rank.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 enum Failure {
     WrongCall(String),
     Cause(String),
-    /// It only followed from a failure elsewhere.
-    Echo(String),
+    /// The shuffle failed, on this rank and for this cause, which may itself follow from another.
+    Echo(u32, String),
+    /// It stopped because another rank had reported a failure.
+    Followed,
+}
+
+/// The error to report for the ranks' `failures`: the one that is nearest to the first cause.
+fn first_cause<'a>(failures: impl Iterator<Item = (&'a Failure, u32)>) -> Option<Error> {
+    let remoteness = |failure: &Failure| match failure {
+        Failure::WrongCall(_) | Failure::Cause(_) => 0,
+        Failure::Echo(..) => 1,
+        Failure::Followed => 2,
+    };
+    let aborted =
+        |rank, cause: &str| Error::Aborted { name: "shuffle".into(), rank, cause: cause.into() };
+    Some(match failures.min_by_key(|(failure, _)| remoteness(failure))? {
+        (Failure::WrongCall(cause), _) => Error::Invalid(cause.clone()),
+        (Failure::Cause(cause), rank) => aborted(rank, cause),
+        (Failure::Echo(origin, cause), _) => aborted(*origin, cause),
+        (Failure::Followed, rank) => aborted(rank, "another rank failed"),
+    })
 }
 
 #[derive(Serialize, Deserialize)]
@@ -85,7 +104,7 @@ impl Control {
     pub(super) fn fail(&self, error: &Error) {
         self.0.stop.get_or_init(|| match error {
             Error::Invalid(cause) => Failure::WrongCall(cause.clone()),
-            Error::Aborted { cause, .. } => Failure::Echo(cause.clone()),
+            Error::Aborted { rank, cause, .. } => Failure::Echo(*rank, cause.clone()),
             other => Failure::Cause(other.to_string()),
         });
     }
@@ -124,13 +143,7 @@ pub(super) async fn together<T: Serialize + DeserializeOwned>(
         .iter()
         .zip(0..)
         .filter_map(|(outcome, rank)| Some((outcome.as_ref().err()?, rank)));
-    match failures.min_by_key(|&(failure, rank)| (matches!(failure, Failure::Echo(_)), rank)) {
-        None => Ok(outcomes.into_iter().flatten().collect()),
-        Some((Failure::WrongCall(cause), _)) => Err(Error::Invalid(cause.clone())),
-        Some((Failure::Cause(cause) | Failure::Echo(cause), rank)) => {
-            Err(Error::Aborted { name: "shuffle".into(), rank, cause: cause.clone() })
-        }
-    }
+    first_cause(failures).map_or_else(|| Ok(outcomes.into_iter().flatten().collect()), Err)
 }
 
 fn encode<T: Serialize>(report: &Report<T>) -> Buffer {
@@ -172,7 +185,7 @@ async fn collect<T: DeserializeOwned>(
             Report::Advanced { read, written } => control.advance(read, written),
             Report::Done(outcome) => {
                 if outcome.is_err() {
-                    control.0.stop.get_or_init(|| Failure::Echo("another rank failed".into()));
+                    control.0.stop.get_or_init(|| Failure::Followed);
                 }
                 outcomes.push((message.source, outcome));
             }
@@ -194,5 +207,24 @@ pub(super) fn blocking<T: Send + 'static>(
                 .try_into_panic()
                 .map_or(Error::ShutDown, |panic| Error::Arrow(panic_cause(&*panic))))
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_reported_failure_is_the_one_nearest_to_the_cause() {
+        let failures = [
+            Failure::Followed,
+            Failure::Echo(7, "disk full".into()),
+            Failure::Cause("bad file".into()),
+        ];
+        let reported =
+            |count| first_cause(failures[..count].iter().zip(0..)).map(|error| error.to_string());
+        assert_eq!(reported(0), None);
+        assert_eq!(reported(2).unwrap(), "`shuffle` failed on rank 7: disk full");
+        assert_eq!(reported(3).unwrap(), "`shuffle` failed on rank 2: bad file");
     }
 }
