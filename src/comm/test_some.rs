@@ -53,13 +53,9 @@ impl<K: Hash + Eq, S: BuildHasher> Requests for HashMap<K, Request, S> {
 
     fn remove_finished(
         &mut self,
-        mut finish: impl FnMut(&mut Request) -> Option<Outcome>,
+        finish: impl FnMut(&mut Request) -> Option<Outcome>,
     ) -> Vec<(K, Outcome)> {
-        let mut outcomes = Vec::new();
-        let removed = self.extract_if(|_, request| {
-            finish(request).map(|outcome| outcomes.push(outcome)).is_some()
-        });
-        removed.map(|(key, _)| key).collect::<Vec<_>>().into_iter().zip(outcomes).collect()
+        remove_from_map(finish, |is_done| self.extract_if(|_, request| is_done(request)).collect())
     }
 }
 
@@ -72,14 +68,24 @@ impl<K: Ord> Requests for BTreeMap<K, Request> {
 
     fn remove_finished(
         &mut self,
-        mut finish: impl FnMut(&mut Request) -> Option<Outcome>,
+        finish: impl FnMut(&mut Request) -> Option<Outcome>,
     ) -> Vec<(K, Outcome)> {
-        let mut outcomes = Vec::new();
-        let removed = self.extract_if(.., |_, request| {
-            finish(request).map(|outcome| outcomes.push(outcome)).is_some()
-        });
-        removed.map(|(key, _)| key).collect::<Vec<_>>().into_iter().zip(outcomes).collect()
+        remove_from_map(finish, |is_done| {
+            self.extract_if(.., |_, request| is_done(request)).collect()
+        })
     }
+}
+
+/// [`Requests::remove_finished`] for a map. `extract` removes the entries that pass its test, in the
+/// order in which it tests them.
+fn remove_from_map<K>(
+    mut finish: impl FnMut(&mut Request) -> Option<Outcome>,
+    extract: impl FnOnce(&mut dyn FnMut(&mut Request) -> bool) -> Vec<(K, Request)>,
+) -> Vec<(K, Outcome)> {
+    let mut outcomes = Vec::new();
+    let removed =
+        extract(&mut |request| finish(request).map(|outcome| outcomes.push(outcome)).is_some());
+    removed.into_iter().map(|(key, _)| key).zip(outcomes).collect()
 }
 
 /// The future of [`test_some`](super::Communicator::test_some) and of
