@@ -156,6 +156,9 @@ pub async fn overlap(comm: &Comm) -> Outcome {
     let (mut ours, mut theirs) = <(Times, Times)>::default();
     let mut plain = [filled(comm, LARGE)];
     for _ in 0..=PAIRS {
+        // Our idle thread would drive the peer's transfer too. After this it looks only every 30 ms.
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        peer::transfer(&mut plain, || {});
         // Measured each time, since the transfer's speed drifts.
         let lap = Lap::start();
         peer::transfer(&mut plain, || {});
@@ -163,15 +166,16 @@ pub async fn overlap(comm: &Comm) -> Outcome {
 
         check_and_reset(comm, &mut plain[0]);
         let lap = Lap::start();
+        peer::transfer(&mut plain, || std::thread::sleep(nap));
+        theirs.push(lap.seconds(1));
+
+        check_and_reset(comm, &mut plain[0]);
+        let lap = Lap::start();
         let moving = transfer(comm, std::mem::take(&mut plain[0]).into());
         std::thread::sleep(nap);
         plain[0] = moving.await?.buffer.into_vec().expect("bytes");
         ours.push(lap.seconds(1));
-
         check_and_reset(comm, &mut plain[0]);
-        let lap = Lap::start();
-        peer::transfer(&mut plain, || std::thread::sleep(nap));
-        theirs.push(lap.seconds(1));
     }
     report(comm, "overlap", "Isend, the same sleep, Wait", &ours, &theirs);
     Ok(())

@@ -70,6 +70,7 @@ impl Background {
     }
 
     fn run(&self) {
+        never_preempt();
         let (mut engines, mut last_round) = (Vec::new(), Duration::ZERO);
         let mut last_look = Instant::now();
         loop {
@@ -101,5 +102,15 @@ impl Background {
             // The launcher may have bound all our threads to one core, so this never just spins.
             if pause.is_zero() { thread::yield_now() } else { thread::park_timeout(pause) }
         }
+    }
+}
+
+/// Keeps this thread from taking the core of the task that wakes it. That task would otherwise
+/// stand still for the very transfer that it means to overlap. A refusal only costs that overlap.
+fn never_preempt() {
+    #[cfg(target_os = "linux")]
+    // SAFETY: the parameters are plain integers, and this policy asks for them to be 0.
+    unsafe {
+        libc::pthread_setschedparam(libc::pthread_self(), libc::SCHED_BATCH, &std::mem::zeroed());
     }
 }

@@ -21,7 +21,7 @@ use crate::error::Error;
 use crate::memory::{Buffer, BufferMut, Memory};
 
 /// Tests in a row within one poll: a microsecond or two, the time of a near peer's answer.
-const BURST: u32 = 48;
+const BURST: u32 = 128;
 
 /// How long the background thread looks away while tasks are driving.
 const WHILE_DRIVEN: Duration = Duration::from_millis(1);

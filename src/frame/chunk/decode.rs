@@ -124,7 +124,7 @@ fn views<T: ByteViewType>(reader: &mut ChunkReader) -> Result<ArrayRef> {
     let views = scalars::<u128>(reader, node.len)?;
     let texts: Vec<_> = (1..node.buffers).map(|_| reader.buffer()).collect::<Result<_>>()?;
     if reader.trusted
-        || (texts.len() <= 1 && views_are_plain(&views, texts.first().map_or(&[], |text| text)))
+        || views_are_plain(&views, &texts)
     {
         // SAFETY: the views are ours or have just been checked, and the bitmap has `node.len` bits.
         return Ok(Arc::new(unsafe {
@@ -134,9 +134,9 @@ fn views<T: ByteViewType>(reader: &mut ChunkReader) -> Result<ArrayRef> {
     Ok(Arc::new(GenericByteViewArray::<T>::try_new(views, texts, nulls).map_err(malformed)?))
 }
 
-/// Whether all views are valid ASCII strings, inline or in `text`. Arrow's own check, which takes
+/// Whether all views are valid ASCII strings, inline or in `texts`. Arrow's own check, which takes
 /// any text, is five times slower. There is no branch on a view, since short and long ones mix.
-fn views_are_plain(views: &[u128], text: &[u8]) -> bool {
+fn views_are_plain(views: &[u128], texts: &[arrow_buffer::Buffer]) -> bool {
     /// For each inline length, the bits that must be 0: the padding, and each byte's top bit.
     const FORBIDDEN: [u128; 14] = {
         let mut masks = [0; 14];
@@ -147,20 +147,31 @@ fn views_are_plain(views: &[u128], text: &[u8]) -> bool {
         }
         masks
     };
-    let Some(last_prefix) = text.len().checked_sub(4) else {
-        return views.iter().fold(true, |valid, &view| {
-            valid & (view as u32 <= 12) & (view & FORBIDDEN[(view as u32).min(13) as usize] == 0)
-        });
+    let is_inline = |view: u128| {
+        (view as u32 <= 12) & (view & FORBIDDEN[(view as u32).min(13) as usize] == 0)
     };
-    let is_valid = |view: u128| {
-        let (len, prefix, buffer, offset) =
-            (view as u32 as usize, (view >> 32) as u32, (view >> 64) as u32, (view >> 96) as usize);
-        let found =
-            text[offset.min(last_prefix)..].first_chunk().map(|found| u32::from_le_bytes(*found));
-        let lies_in_text = (buffer == 0) & (offset + len <= text.len()) & (found == Some(prefix));
-        (view & FORBIDDEN[len.min(13)] == 0) & ((len <= 12) | lies_in_text)
+    let lies_in = |view: u128, text: &[u8]| {
+        let (len, prefix, offset) =
+            (view as u32 as usize, (view >> 32) as u32, (view >> 96) as usize);
+        let found = text[offset.min(text.len().saturating_sub(4))..].first_chunk();
+        (len > 12) & (offset + len <= text.len()) & (found == Some(&prefix.to_le_bytes()))
     };
-    text.is_ascii() && views.iter().fold(true, |valid, &view| valid & is_valid(view))
+    let buffer = |view: u128| (view >> 64) as u32 as usize;
+    let views = views.iter().copied();
+    texts.iter().all(|text| text.is_ascii())
+        && match texts {
+            _ if texts.iter().all(|text| text.is_empty()) => all(views, is_inline),
+            [text] => all(views, |view| is_inline(view) | ((buffer(view) == 0) & lies_in(view, text))),
+            _ => all(views, |view| {
+                let text = &texts[buffer(view).min(texts.len() - 1)];
+                is_inline(view) | ((buffer(view) < texts.len()) & lies_in(view, text))
+            }),
+        }
+}
+
+/// Like [`Iterator::all`], but with no early exit to branch on.
+fn all(views: impl Iterator<Item = u128>, is_valid: impl Fn(u128) -> bool) -> bool {
+    views.fold(true, |valid, view| valid & is_valid(view))
 }
 
 fn any(reader: &mut ChunkReader, data_type: &DataType) -> Result<ArrayData> {
