@@ -42,6 +42,16 @@ impl From<Ticket> for Entry {
     }
 }
 
+/// How a ticket's outcome is there. An outcome is large, and moving it up through each layer would
+/// cost a small message a fifth of its time, so they pass this instead.
+#[cfg(feature = "mpi")]
+#[derive(Clone, Copy)]
+pub(super) enum Ready {
+    Settled,
+    /// Its buffer has been filled with this many bytes.
+    Filled(usize),
+}
+
 /// The outcome of a send.
 #[inline]
 pub(super) fn sent(
@@ -60,6 +70,7 @@ impl<H> Ledger<H> {
         Self { mailbox: Mailbox::new(memory), sends: Slab::new() }
     }
 
+    #[inline]
     pub fn open_receive(
         &mut self,
         pattern: Pattern,
@@ -123,17 +134,32 @@ impl<H> Ledger<H> {
         if let Entry::Receive(key) = ticket.into() { self.mailbox.awaited(key) } else { None }
     }
 
-    /// See [`Mailbox::take_directly`].
+    /// See [`Mailbox::fill`].
     #[cfg(feature = "mpi")]
     #[inline]
-    pub fn take_directly(
-        &mut self,
-        ticket: Ticket,
-        envelope: Envelope,
-        data: &[u8],
-    ) -> Option<Outcome> {
-        let Entry::Receive(key) = ticket.into() else { return None };
-        self.mailbox.take_directly(key, envelope, data)
+    pub fn fill(&mut self, ticket: Ticket, data: &[u8]) -> bool {
+        matches!(ticket.into(), Entry::Receive(key) if self.mailbox.fill(key, data))
+    }
+
+    /// Gives the outcome of a ticket that is ready.
+    #[cfg(feature = "mpi")]
+    #[inline(always)]
+    pub fn collect(&mut self, ticket: Ticket, ready: Ready) -> Outcome {
+        match (ready, ticket.into()) {
+            (Ready::Filled(len), Entry::Receive(key)) => self.mailbox.take_filled(key, len),
+            _ => self.take(ticket).expect("a ticket that is ready has an outcome"),
+        }
+    }
+
+    /// Whether [`take`](Self::take) would give an outcome.
+    #[cfg(feature = "mpi")]
+    #[inline]
+    pub fn ready(&self, ticket: Ticket) -> Option<Ready> {
+        let settled = match ticket.into() {
+            Entry::Receive(key) => self.mailbox.is_settled(key),
+            Entry::Send(key) => matches!(self.sends[key].state, SendState::Done(_)),
+        };
+        settled.then_some(Ready::Settled)
     }
 
     pub fn log_long_waits(&mut self, rank: Rank) {

@@ -187,13 +187,19 @@ impl Request {
             self.0 = State::Spent;
             return Some(outcome);
         }
-        Some(match std::mem::replace(&mut self.0, State::Spent) {
+        Some(self.spend())
+    }
+
+    /// The outcome of a request that is not pending.
+    #[inline]
+    fn spend(&mut self) -> Outcome {
+        match std::mem::replace(&mut self.0, State::Spent) {
             State::Done(outcome) => outcome,
             _ => Err(TransferError::new(
                 Error::Invalid("the request has already given its outcome".into()),
                 None,
             )),
-        })
+        }
     }
 }
 
@@ -204,14 +210,16 @@ impl Future for Request {
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Outcome> {
         // On tokio, a task whose transfers always finish at once must still yield now and then.
         let budget = ready!(tokio::task::coop::poll_proceed(cx));
-        let outcome = self.resolve(|driver, ticket| match driver.poll(ticket, cx) {
-            Poll::Ready(outcome) => Some(outcome),
-            Poll::Pending => None,
-        });
-        outcome.map_or(Poll::Pending, |outcome| {
-            budget.made_progress();
-            Poll::Ready(outcome)
-        })
+        let outcome = match &self.0 {
+            State::Pending(driver, ticket) => {
+                let outcome = ready!(driver.poll(*ticket, cx));
+                self.0 = State::Spent;
+                outcome
+            }
+            _ => self.spend(),
+        };
+        budget.made_progress();
+        Poll::Ready(outcome)
     }
 }
 

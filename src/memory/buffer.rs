@@ -8,7 +8,7 @@ use std::fmt;
 use std::ops::{Deref, DerefMut, Range};
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use bytemuck::Pod;
 use bytes::Bytes;
@@ -62,7 +62,7 @@ impl BufferMut {
     /// Makes the buffer shareable. [`Buffer::try_into_mut`] undoes this.
     #[inline]
     pub fn freeze(self) -> Buffer {
-        Buffer { view: self.0, writable: true, exclusive: AtomicBool::new(true) }
+        Buffer { view: self.0, access: EXCLUSIVE.into() }
     }
 
     /// Cuts off and returns the bytes from `at` on, without a copy.
@@ -110,12 +110,17 @@ impl BufferMut {
 /// ```
 pub struct Buffer {
     view: View,
-    /// Whether the owner allows writes at all.
-    writable: bool,
-    /// Never cloned or sliced since it was frozen. The owner's count cannot tell this, because the
-    /// pieces of a split buffer share one owner.
-    exclusive: AtomicBool,
+    /// One of the three below. A whole word, since odd bytes make every move of a buffer stall.
+    access: AtomicUsize,
 }
+
+/// The owner allows no writes.
+const READ_ONLY: usize = 0;
+/// Writable once no other buffer has the same owner.
+const SHARED: usize = 1;
+/// Never cloned or sliced since it was frozen. The owner's count cannot tell this, because the pieces
+/// of a split buffer share one owner.
+const EXCLUSIVE: usize = 2;
 
 impl Buffer {
     /// Shares the bytes of `owner`, which is dropped with the last buffer over them. That may happen
@@ -124,11 +129,7 @@ impl Buffer {
         let owner = Arc::new(owner);
         let bytes = (*owner).as_ref();
         let (start, len) = (NonNull::from(bytes).cast(), bytes.len());
-        Self {
-            view: View { start, len, owner },
-            writable: false,
-            exclusive: AtomicBool::new(false),
-        }
+        Self { view: View { start, len, owner }, access: READ_ONLY.into() }
     }
 
     /// Shares a part of the buffer, which keeps the whole allocation alive.
@@ -139,13 +140,10 @@ impl Buffer {
     #[must_use]
     #[inline]
     pub fn slice(&self, range: Range<usize>) -> Self {
-        // Relaxed is enough: the flag is only acted on through `self` by value.
-        self.exclusive.store(false, Ordering::Relaxed);
-        Self {
-            view: self.view.part(range),
-            writable: self.writable,
-            exclusive: AtomicBool::new(false),
-        }
+        // Relaxed is enough: it is only acted on through `self` by value.
+        let access = self.access.load(Ordering::Relaxed).min(SHARED);
+        self.access.store(access, Ordering::Relaxed);
+        Self { view: self.view.part(range), access: access.into() }
     }
 
     /// Makes the buffer writable again. This always works for the buffer of a
@@ -156,7 +154,7 @@ impl Buffer {
     /// Returns the buffer if its bytes are shared or read-only.
     #[inline]
     pub fn try_into_mut(mut self) -> Result<BufferMut, Self> {
-        if self.writable && (*self.exclusive.get_mut() || self.sole_owner().is_some()) {
+        if *self.access.get_mut() == EXCLUSIVE || self.sole_owner().is_some() {
             return Ok(BufferMut(self.view));
         }
         Err(self)
@@ -184,12 +182,12 @@ impl Buffer {
 
     /// A read-only owner may hold the bytes inline, so it must never be borrowed mutably.
     fn sole_owner(&mut self) -> Option<&mut (dyn Any + Send + Sync)> {
-        if self.writable { Arc::get_mut(&mut self.view.owner) } else { None }
+        if *self.access.get_mut() == READ_ONLY { None } else { Arc::get_mut(&mut self.view.owner) }
     }
 
     /// Whether the holder can count on [`try_into_mut`](Self::try_into_mut).
     pub(crate) fn is_exclusive(&self) -> bool {
-        self.exclusive.load(Ordering::Relaxed)
+        self.access.load(Ordering::Relaxed) == EXCLUSIVE
     }
 }
 

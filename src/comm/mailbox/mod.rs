@@ -7,13 +7,15 @@
 //! A receive lends its buffer to the message that it first claims, so the usual case has no copy.
 //! If the claims move afterwards, the message is copied out and the buffer goes home.
 
+mod waiting;
+
 use std::collections::{BTreeSet, VecDeque};
 use std::task::Waker;
 
-use indexmap::IndexMap;
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::FxHashMap;
 use slab::Slab;
 
+use self::waiting::Waiting;
 use super::address::{Envelope, Pattern};
 use super::{Completion, Outcome, Rank, Tag, TransferError};
 use crate::error::{Error, Result};
@@ -46,12 +48,11 @@ pub(super) struct Fetch<H> {
 pub(super) struct Mailbox<H> {
     memory: Memory,
     receives: Slab<Receive>,
-    /// Receives with no claim yet, in call order.
-    waiting: IndexMap<Pattern, VecDeque<Key>, FxBuildHasher>,
+    waiting: Waiting,
     lanes: FxHashMap<Envelope, Lane<H>>,
     /// Messages with no claim, oldest first within each tag.
     unclaimed: BTreeSet<(Tag, u64, Rank)>,
-    spare_queues: Vec<VecDeque<Key>>,
+
     spare_lanes: Vec<Lane<H>>,
     /// Numbers receives and messages.
     clock: u64,
@@ -102,10 +103,10 @@ impl<H> Mailbox<H> {
         Self {
             memory,
             receives: Slab::new(),
-            waiting: IndexMap::default(),
+            waiting: Waiting::default(),
             lanes: FxHashMap::default(),
             unclaimed: BTreeSet::new(),
-            spare_queues: Vec::new(),
+
             spare_lanes: Vec::new(),
             clock: 0,
             closed: None,
@@ -114,6 +115,7 @@ impl<H> Mailbox<H> {
     }
 
     /// Enters a receive, which claims the oldest message that matches or else waits for one.
+    #[inline]
     pub fn post(&mut self, pattern: Pattern, into: Option<BufferMut>) -> (Key, Option<Fetch<H>>) {
         self.clock += 1;
         let target = into.map_or(Target::Pool, Target::Own);
@@ -129,8 +131,7 @@ impl<H> Mailbox<H> {
             self.unclaimed.remove(&(id.envelope.tag, id.number, id.envelope.peer));
             return (key, self.claim(key, id.envelope));
         }
-        let queue = self.waiting.entry(pattern);
-        queue.or_insert_with(|| self.spare_queues.pop().unwrap_or_default()).push_back(key);
+        self.waiting.push(pattern, (self.clock, key));
         (key, None)
     }
 
@@ -159,24 +160,33 @@ impl<H> Mailbox<H> {
         };
     }
 
+    /// Whether a receive's outcome is there.
+    #[inline]
+    pub fn is_settled(&self, key: Key) -> bool {
+        let Some(envelope) = self.receives[key].claim else { return self.closed.is_some() };
+        let lane = &self.lanes[&envelope];
+        let lent = match self.receives[key].target {
+            Target::Lent(number) => Some(lane.position(number)),
+            _ => None,
+        };
+        let mut needed = lent.into_iter().chain([lane.claim_position(key, &self.receives)]);
+        needed.all(|index| !matches!(lane.messages[index].body, Body::Moving))
+    }
+
     /// Ends a receive if its outcome is there.
     pub fn take(&mut self, key: Key) -> Option<Outcome> {
+        if !self.is_settled(key) {
+            return None;
+        }
         let Some(envelope) = self.receives[key].claim else {
-            let error = self.closed.clone()?;
             self.stop_waiting(key);
-            return Some(Err(self.receives.remove(key).fail(error)));
+            return Some(Err(self.receives.remove(key).fail(self.closed.clone()?)));
         };
         let lane = self.lanes.get_mut(&envelope).expect("a claim keeps its lane");
         let index = lane.claim_position(key, &self.receives);
-        if matches!(lane.messages[index].body, Body::Moving) {
-            return None;
-        }
         if lane.messages[index].lender != Some(key) {
             if let Target::Lent(number) = self.receives[key].target {
                 let borrower = lane.position(number);
-                if matches!(lane.messages[borrower].body, Body::Moving) {
-                    return None;
-                }
                 lane.messages[borrower].evict(&mut self.receives, &self.memory);
             }
             lane.messages[index].evict(&mut self.receives, &self.memory);
@@ -226,7 +236,7 @@ impl<H> Mailbox<H> {
     /// length, and its handle if it was never fetched.
     pub fn close(&mut self, error: &Error) -> Vec<(Envelope, usize, Option<H>)> {
         self.closed.get_or_insert_with(|| error.clone());
-        for key in self.waiting.drain(..).flat_map(|(_, queue)| queue) {
+        for key in self.waiting.drain() {
             self.woken.extend(self.receives[key].waker.take());
         }
         let unclaimed =
@@ -262,10 +272,11 @@ impl<H> Mailbox<H> {
     }
 
     /// The receive that has waited longest for a message with this envelope.
+    #[inline]
     fn heir(&self, envelope: Envelope) -> Option<Key> {
-        let heads =
-            envelope.patterns().map(|pattern| self.waiting.get(&pattern).map(|queue| queue[0]));
-        heads.into_iter().flatten().min_by_key(|&key| self.receives[key].number)
+        let [named, any] = envelope.patterns();
+        let heads = self.waiting.first(named).into_iter().chain(self.waiting.first(any));
+        heads.min().map(|(_, key)| key)
     }
 
     /// Gives a message with no claim to its heir, if it has one.
@@ -313,17 +324,10 @@ impl<H> Mailbox<H> {
         Some(MessageId { envelope, number: lane.messages.get(lane.claims.len())?.number })
     }
 
+    #[inline]
     fn stop_waiting(&mut self, key: Key) {
         let Receive { number, pattern, .. } = self.receives[key];
-        let indexmap::map::Entry::Occupied(mut queue) = self.waiting.entry(pattern) else { return };
-        let index = queue.get().partition_point(|&other| self.receives[other].number < number);
-        queue.get_mut().remove(index);
-        if queue.get().is_empty() {
-            let queue = queue.swap_remove();
-            if self.spare_queues.len() < SPARES {
-                self.spare_queues.push(queue);
-            }
-        }
+        self.waiting.remove(pattern, number);
     }
 }
 
@@ -336,30 +340,36 @@ impl<H> Mailbox<H> {
         self.enter(envelope, len, message.into());
     }
 
-    /// Ends a waiting receive with the message that is next for it, if that fits its buffer. This
-    /// is [`deliver`](Self::deliver) and [`take`](Self::take) in one, without a lane in between.
+    /// Copies the message that is next for a waiting receive into its buffer, if it fits. Nothing
+    /// else may then touch that receive before [`take_filled`](Self::take_filled). The two are
+    /// [`deliver`](Self::deliver) and [`take`](Self::take), without a lane in between.
     #[inline]
-    pub fn take_directly(
-        &mut self,
-        key: Key,
-        Envelope { peer, tag }: Envelope,
-        data: &[u8],
-    ) -> Option<Outcome> {
-        let mut buffer = self.receives[key].target.lend(0, data.len())?;
+    pub fn fill(&mut self, key: Key, data: &[u8]) -> bool {
+        let Target::Own(buffer) = &mut self.receives[key].target else { return false };
+        let Some(front) = buffer.get_mut(..data.len()) else { return false };
+        front.copy_from_slice(data);
         self.stop_waiting(key);
-        self.receives.remove(key);
-        buffer[..data.len()].copy_from_slice(data);
-        Some(Ok(Completion { peer, tag, len: data.len(), buffer: buffer.freeze() }))
+        true
+    }
+
+    /// Ends a receive from one rank that has been filled with `len` bytes.
+    #[inline(always)]
+    pub fn take_filled(&mut self, key: Key, len: usize) -> Outcome {
+        let Receive { pattern, target, .. } = self.receives.remove(key);
+        let (Some(peer), Target::Own(buffer)) = (pattern.source, target) else {
+            unreachable!("only a receive with a source and a buffer is filled");
+        };
+        Ok(Completion { peer, tag: pattern.tag, len, buffer: buffer.freeze() })
     }
 
     /// How many different patterns receives are waiting on.
     pub fn patterns(&self) -> usize {
-        self.waiting.len()
+        self.waiting.patterns()
     }
 
     /// One of those patterns.
     pub fn pattern(&self, index: usize) -> Option<Pattern> {
-        self.waiting.get_index(index).map(|(pattern, _)| *pattern)
+        self.waiting.pattern(index)
     }
 
     /// The receive's pattern, if it is still waiting for a message.
@@ -373,10 +383,11 @@ impl<H> Mailbox<H> {
 
     /// Whether a receive is waiting on exactly `pattern`.
     pub fn is_awaited(&self, pattern: Pattern) -> bool {
-        self.waiting.contains_key(&pattern)
+        self.waiting.first(pattern).is_some()
     }
 
     /// Whether the receive that was just posted is the only one that waits for `envelope`.
+    #[inline]
     pub fn newest_waits_alone(&self, envelope: Envelope) -> bool {
         self.heir(envelope).is_some_and(|key| self.receives[key].number == self.clock)
     }

@@ -8,14 +8,14 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::watch;
 
 use super::background::Background;
 use super::raw::RawRequest;
 use super::transfers::{BULK_BYTES, Transfers};
 use crate::comm::address::{Envelope, Pattern};
-use crate::comm::ledger::sent;
+use crate::comm::ledger::{Ready, sent};
 use crate::comm::{Driver, Leftovers, Outcome, Rank, Request, Ticket};
 use crate::error::Error;
 use crate::memory::{Buffer, BufferMut, Memory};
@@ -112,6 +112,46 @@ impl State {
         result
     }
 
+    /// Tests for `ticket`, several times if an answer is likely.
+    #[inline]
+    fn burst(&mut self, ticket: Ticket, may_spin: bool) -> Option<Ready> {
+        let before = self.transfers.events;
+        let mut ready = self.transfers.ledger.ready(ticket);
+        for _ in 0..if may_spin && before != self.seen { BURST } else { 1 } {
+            // Once something else has happened, its task should get its turn.
+            if ready.is_some() || self.transfers.events != before {
+                break;
+            }
+            ready = self.step(|transfers| transfers.step_for(ticket));
+        }
+        ready
+    }
+
+    /// Lets a future that has nothing yet spin or park. Gives a waker to drop outside the lock.
+    fn wait(
+        &mut self,
+        ticket: Ticket,
+        first: bool,
+        waker: &Waker,
+        spin: Duration,
+    ) -> Option<Waker> {
+        *self.transfers.ledger.waker(ticket) = Some(waker.clone());
+        // A first poll takes over the spinning, since the spinner's task may have moved on.
+        let in_charge = first || self.spinner.is_none_or(|spinner| spinner == ticket);
+        let bulky = self.copying || !self.transfers.bulk.is_empty();
+        let quiet = in_charge.then(|| self.quiet_for());
+        if quiet.is_some_and(|quiet| quiet < spin) && !bulky {
+            self.spinner = Some(ticket);
+            self.transfers.ledger.mailbox.woken.push(waker.clone());
+            return None;
+        }
+        if let Some(quiet) = quiet {
+            (self.spinner, self.driven) = (None, false);
+            self.ring |= quiet < spin + WHILE_DRIVEN;
+        }
+        self.standby.replace(waker.clone())
+    }
+
     /// Tests for a moment. MPI does not say that a transfer is advancing, and many transports move
     /// only a few fragments per test, so pausing would throttle them. But a test that copies a
     /// fragment takes several times as long as one that finds nothing to do.
@@ -197,27 +237,44 @@ impl Engine {
     fn with<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
         let mut state = self.state.lock();
         let result = change(&mut state);
-        let ring = std::mem::take(&mut state.ring);
-        if ring || !state.transfers.ledger.mailbox.woken.is_empty() {
-            let woken = std::mem::take(&mut state.transfers.ledger.mailbox.woken);
-            drop(state);
-            woken.into_iter().for_each(Waker::wake);
-            if ring {
-                self.background.ring();
-            }
-        }
+        self.unlock(state);
         result
+    }
+
+    /// Releases the lock, and then wakes whoever has been asked for.
+    #[inline]
+    fn unlock(&self, state: MutexGuard<'_, State>) {
+        if state.ring || !state.transfers.ledger.mailbox.woken.is_empty() {
+            self.unlock_and_wake(state);
+        }
+    }
+
+    fn unlock_and_wake(&self, mut state: MutexGuard<'_, State>) {
+        let ring = std::mem::take(&mut state.ring);
+        let woken = std::mem::take(&mut state.transfers.ledger.mailbox.woken);
+        drop(state);
+        woken.into_iter().for_each(Waker::wake);
+        if ring {
+            self.background.ring();
+        }
     }
 
     #[inline]
     pub fn send(self: &Arc<Self>, envelope: Envelope, data: Buffer) -> Request {
-        let started = self.with(|state| {
-            state.hand_over_if_bulky(data.len());
-            // An answer is likely, and a parked receive would hear of it late.
-            state.rouse();
-            state.transfers.send(envelope, data)
-        });
-        started.map_or_else(|ticket| Request::pending(Arc::clone(self) as _, ticket), Request::done)
+        let (len, mut data) = (data.len(), Some(data));
+        let mut state = self.state.lock();
+        state.hand_over_if_bulky(len);
+        let started = state.transfers.send(envelope, &mut data);
+        // An answer is likely, and a parked receive would hear of it late.
+        state.rouse();
+        self.unlock(state);
+        match (started, data) {
+            (Ok(Some(ticket)), _) => Request::pending(Arc::clone(self) as _, ticket),
+            (Err(error), data) => Request::failed(error, data),
+            (Ok(None), data) => {
+                Request::done(sent(envelope, data.expect("it has been left"), Ok(())))
+            }
+        }
     }
 
     /// Hands a copy of a message to this same rank. MPICH would complete even a tiny one only once
@@ -380,43 +437,18 @@ impl Engine {
 
 impl Driver for Engine {
     fn poll(&self, ticket: Ticket, cx: &mut Context<'_>) -> Poll<Outcome> {
+        let mut state = self.state.lock();
         // Wakers that are replaced must be dropped after the lock is released.
-        let (mut previous, mut displaced) = (None, None);
-        self.with(|state| {
-            previous = state.transfers.ledger.waker(ticket).take();
-            let lively = state.transfers.events != state.seen && !self.spin.is_zero();
-            let (before, mut outcome) =
-                (state.transfers.events, state.transfers.ledger.take(ticket));
-            for _ in 0..if lively { BURST } else { 1 } {
-                // Once something else has happened, its task should get its turn.
-                if outcome.is_some() || state.transfers.events != before {
-                    break;
-                }
-                outcome = state.step(|transfers| transfers.step_for(ticket));
-            }
-            if let Some(outcome) = outcome {
-                state.leave(ticket);
-                return Poll::Ready(outcome);
-            }
-            *state.transfers.ledger.waker(ticket) = Some(cx.waker().clone());
-
-            // A first poll takes over the spinning, since the spinner's task may have moved on.
-            let in_charge =
-                previous.is_none() || state.spinner.is_none_or(|spinner| spinner == ticket);
-            let bulky = state.copying || !state.transfers.bulk.is_empty();
-            let quiet = in_charge.then(|| state.quiet_for());
-            if quiet.is_some_and(|quiet| quiet < self.spin) && !bulky {
-                state.spinner = Some(ticket);
-                state.transfers.ledger.mailbox.woken.push(cx.waker().clone());
-                return Poll::Pending;
-            }
-            displaced = state.standby.replace(cx.waker().clone());
-            if let Some(quiet) = quiet {
-                (state.spinner, state.driven) = (None, false);
-                state.ring |= quiet < self.spin + WHILE_DRIVEN;
-            }
-            Poll::Pending
-        })
+        let previous = state.transfers.ledger.waker(ticket).take();
+        if let Some(ready) = state.burst(ticket, !self.spin.is_zero()) {
+            state.leave(ticket);
+            let outcome = state.transfers.ledger.collect(ticket, ready);
+            self.unlock(state);
+            return Poll::Ready(outcome);
+        }
+        let _displaced = state.wait(ticket, previous.is_none(), cx.waker(), self.spin);
+        self.unlock(state);
+        Poll::Pending
     }
 
     fn take(&self, ticket: Ticket) -> Option<Outcome> {
@@ -430,8 +462,9 @@ impl Driver for Engine {
 
     fn test(&self, ticket: Ticket) -> Option<Outcome> {
         self.with(|state| {
-            let outcome = (0..2).find_map(|_| state.step(|transfers| transfers.step_only(ticket)));
-            outcome.inspect(|_| state.leave(ticket))
+            let ready = (0..2).find_map(|_| state.step(|transfers| transfers.step_only(ticket)))?;
+            state.leave(ticket);
+            Some(state.transfers.ledger.collect(ticket, ready))
         })
     }
 

@@ -319,11 +319,19 @@ pub(super) struct RequestSet<T> {
     owners: Vec<T>,
     indices: Vec<c_int>,
     statuses: Vec<Status>,
+    /// Whether the last test set the statuses' error fields.
+    some_failed: bool,
 }
 
 impl<T> RequestSet<T> {
     pub fn new() -> Self {
-        Self { requests: Vec::new(), owners: Vec::new(), indices: Vec::new(), statuses: Vec::new() }
+        Self {
+            requests: Vec::new(),
+            owners: Vec::new(),
+            indices: Vec::new(),
+            statuses: Vec::new(),
+            some_failed: false,
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -347,9 +355,9 @@ impl<T> RequestSet<T> {
         check(unsafe { ffi::MPI_Cancel(&mut self.requests[index].0) })
     }
 
-    /// Moves what has completed to `done`.
+    /// Gives how many have completed. Each must be [removed](Self::remove), the last one first.
     #[inline]
-    pub fn test_some(&mut self, done: &mut Vec<(T, Status, Called<()>)>) -> Called<()> {
+    pub fn test_some(&mut self) -> Called<usize> {
         let mut count = 0;
         // SAFETY: the requests are active, both output arrays are at least as long, and the wrapper
         // types are transparent.
@@ -362,9 +370,8 @@ impl<T> RequestSet<T> {
                 self.statuses.as_mut_ptr().cast(),
             )
         });
-        // The statuses' error fields are set only in this case.
-        let some_failed = called.is_err_and(|code| code.is(ffi::MPI_ERR_IN_STATUS));
-        if !some_failed {
+        self.some_failed = called.is_err_and(|code| code.is(ffi::MPI_ERR_IN_STATUS));
+        if !self.some_failed {
             called?;
         }
         // `MPI_UNDEFINED`, for no active request, is negative. MPI does not promise any order of
@@ -378,12 +385,21 @@ impl<T> RequestSet<T> {
                 (self.indices[place], self.statuses[place]) = pair;
             }
         }
-        for (&index, &status) in self.indices[..count].iter().zip(&self.statuses).rev() {
-            self.requests.swap_remove(index as usize);
-            let result = if some_failed { check(status.0.MPI_ERROR) } else { Ok(()) };
-            done.push((self.owners.swap_remove(index as usize), status, result));
-        }
-        Ok(())
+        Ok(count)
+    }
+
+    /// Takes out the `done`-th request that the last test found.
+    #[inline]
+    pub fn remove(&mut self, done: usize) -> (T, Called<()>) {
+        let index = self.indices[done] as usize;
+        self.requests.swap_remove(index);
+        let result = if self.some_failed { check(self.statuses[done].0.MPI_ERROR) } else { Ok(()) };
+        (self.owners.swap_remove(index), result)
+    }
+
+    #[inline]
+    pub fn status(&self, done: usize) -> &Status {
+        &self.statuses[done]
     }
 }
 

@@ -12,9 +12,9 @@ use super::raw::{Called, Code, Matched, RawComm, RawRequest, RequestSet, Status}
 use super::setup::abort;
 use super::staging::{Posted, STAGED_BYTES, Slot, Staging};
 use crate::comm::address::{Envelope, Pattern};
-use crate::comm::ledger::{Ledger, sent};
+use crate::comm::ledger::{Ledger, Ready};
 use crate::comm::mailbox::{Fetch, MessageId};
-use crate::comm::{Leftovers, Outcome, Rank, Ticket};
+use crate::comm::{Leftovers, Rank, Ticket};
 use crate::error::{Error, Result};
 use crate::memory::{Buffer, BufferMut, Memory};
 
@@ -44,7 +44,7 @@ pub(super) struct Transfers {
     rank: Rank,
     memory: Memory,
     live: RequestSet<Live>,
-    done: Vec<(Live, Status, Called<()>)>,
+
     admission: Admission<(Ticket, Buffer)>,
     staging: Staging,
     /// Matched messages that have not fully arrived.
@@ -82,6 +82,13 @@ impl Bulk {
     }
 }
 
+#[cold]
+fn too_many_envelopes() -> Error {
+    Error::Invalid(format!(
+        "{MAX_ENVELOPES} different pairs of rank and tag have unfinished sends, which is the limit"
+    ))
+}
+
 fn send_failed(code: Code, Envelope { peer, tag }: Envelope) -> Error {
     code.during(format_args!("send to rank {peer} with tag {tag}"))
 }
@@ -102,7 +109,7 @@ impl Transfers {
             rank,
             memory,
             live: RequestSet::new(),
-            done: Vec::new(),
+
             admission: Admission::new(),
             staging: Staging::new(errors_return)?,
             fetching: 0,
@@ -127,41 +134,41 @@ impl Transfers {
         std::time::Duration::from_nanos(20 * self.live.len() as u64 + 100 * probes as u64)
     }
 
-    /// Gives the outcome if the send ends at once, and otherwise its ticket.
+    /// Starts or queues a send. Gives `None` if it has already succeeded, and otherwise its ticket,
+    /// and then it has taken `data`.
     #[inline]
-    pub fn send(&mut self, envelope: Envelope, data: Buffer) -> Result<Outcome, Ticket> {
+    pub fn send(
+        &mut self,
+        envelope: Envelope,
+        data: &mut Option<Buffer>,
+    ) -> Result<Option<Ticket>> {
         self.events += 1;
-        let verdict = self.admission.verdict(envelope);
-        let refusal = match verdict {
-            Verdict::Refuse => Some(Error::Invalid(format!(
-                "{MAX_ENVELOPES} different pairs of rank and tag have unfinished sends, which is the limit"
-            ))),
-            _ => self.ledger.mailbox.closed().cloned(),
-        };
-        if let Some(error) = refusal {
-            return Ok(sent(envelope, data, Err(error)));
-        }
-        if let Verdict::Queue = verdict {
-            let ticket = self.ledger.open_send(envelope);
-            self.admission.queue(envelope, (ticket, data));
-            return Err(ticket);
-        }
-        // SAFETY: the buffer is kept, just below, until the request completes.
-        let result = match unsafe { self.comm.isend(envelope, &data) } {
-            Err(code) => Err(code),
-            Ok(mut request) => {
+        self.ledger.mailbox.closed().cloned().map_or(Ok(()), Err)?;
+        let bytes = data.as_deref().unwrap_or_default();
+        let request = match self.admission.verdict(envelope) {
+            Verdict::Refuse => return Err(too_many_envelopes()),
+            Verdict::Queue => None,
+            Verdict::Start => {
+                let failed = |code| send_failed(code, envelope);
+                // SAFETY: the buffer is kept, just below, until the request completes.
+                let mut request = unsafe { self.comm.isend(envelope, bytes) }.map_err(failed)?;
                 // A test makes progress, and progress on a large message may be a long copy.
-                let tested = if data.len() <= BULK_BYTES { request.test() } else { None };
-                let Some(result) = tested else {
-                    let ticket = self.ledger.open_send(envelope);
-                    self.admission.started(envelope);
-                    self.live.push(request, Live::Send(ticket, envelope, data));
-                    return Err(ticket);
-                };
-                result
+                if let Some(result) = (bytes.len() <= BULK_BYTES).then(|| request.test()).flatten()
+                {
+                    return result.map(|()| None).map_err(failed);
+                }
+                Some(request)
             }
         };
-        Ok(sent(envelope, data, result.map_err(|code| send_failed(code, envelope))))
+        let ticket = self.ledger.open_send(envelope);
+        let data = data.take().expect("a send has data");
+        if let Some(request) = request {
+            self.admission.started(envelope);
+            self.live.push(request, Live::Send(ticket, envelope, data));
+        } else {
+            self.admission.queue(envelope, (ticket, data));
+        }
+        Ok(Some(ticket))
     }
 
     #[inline]
@@ -232,9 +239,9 @@ impl Transfers {
         self.search();
     }
 
-    /// The same, but looks for other messages only if the ticket's is not there. Gives its outcome.
+    /// The same, but looks for other messages only if the ticket's is not there.
     #[inline]
-    pub fn step_for(&mut self, ticket: Ticket) -> Option<Outcome> {
+    pub fn step_for(&mut self, ticket: Ticket) -> Option<Ready> {
         // A task whose own message is always there must not starve the receives that are parked.
         self.turns = self.turns.wrapping_add(1);
         if self.turns.is_multiple_of(32) && self.ledger.mailbox.patterns() > 1 {
@@ -245,33 +252,33 @@ impl Transfers {
             let others =
                 self.ledger.mailbox.patterns() > usize::from(self.ledger.awaited(ticket).is_some());
             (others && self.events == before).then(|| self.search())?;
-            self.ledger.take(ticket)
+            self.ledger.ready(ticket)
         })
     }
 
-    /// Completes what has finished, looks for the ticket's message, and gives its outcome.
+    /// Completes what has finished, and looks for the ticket's message.
     #[inline]
-    pub fn step_only(&mut self, ticket: Ticket) -> Option<Outcome> {
+    pub fn step_only(&mut self, ticket: Ticket) -> Option<Ready> {
         self.reap(Some(ticket)).or_else(|| {
             if let Some(pattern) = self.ledger.awaited(ticket) {
                 self.probe(pattern, &mut Budget::new());
             }
-            self.ledger.take(ticket)
+            self.ledger.ready(ticket)
         })
     }
 
-    /// Gives the outcome of `wanted`, if that is a posted receive that has just completed.
+    /// Says if `wanted` is a posted receive that has just been filled.
     #[inline]
-    fn reap(&mut self, wanted: Option<Ticket>) -> Option<Outcome> {
-        let mut outcome = None;
-        if self.live.len() > 0 {
-            let called = self.live.test_some(&mut self.done);
-            self.vital(called, "MPI_Testsome");
-            while let Some((live, status, result)) = self.done.pop() {
-                outcome = self.complete(live, &status, result, wanted).or(outcome);
-            }
+    fn reap(&mut self, wanted: Option<Ticket>) -> Option<Ready> {
+        if self.live.len() == 0 {
+            return None;
         }
-        outcome
+        let called = self.live.test_some();
+        let mut ready = None;
+        for done in (0..self.vital(called, "MPI_Testsome")).rev() {
+            ready = self.complete(done, wanted).or(ready);
+        }
+        ready
     }
 
     fn search(&mut self) {
@@ -399,14 +406,9 @@ impl Transfers {
     }
 
     #[inline]
-    fn complete(
-        &mut self,
-        live: Live,
-        status: &Status,
-        result: Called<()>,
-        wanted: Option<Ticket>,
-    ) -> Option<Outcome> {
+    fn complete(&mut self, done: usize, wanted: Option<Ticket>) -> Option<Ready> {
         self.events += 1;
+        let (live, result) = self.live.remove(done);
         match live {
             Live::Send(ticket, envelope, data) => {
                 self.ledger.finish_send(
@@ -419,11 +421,13 @@ impl Transfers {
             }
             Live::Posted(envelope, slot) => {
                 let posted = self.staging.remove(envelope);
-                let arrived = posted.ticket.is_some() || !status.was_cancelled();
-                let outcome = arrived
-                    .then(|| self.unstage(posted, &slot, result.map(|()| status.len()), wanted));
+                let status = self.live.status(done);
+                let mut ready = None;
+                if posted.ticket.is_some() || !status.was_cancelled() {
+                    ready = self.unstage(posted, &slot, result.map(|()| status.len()), wanted);
+                }
                 self.staging.recycle(slot);
-                return outcome.flatten();
+                return ready;
             }
             Live::Fetch(id, buffer) => self.settle(id, buffer, result),
             Live::Lost(id, slot, error) => {
@@ -452,30 +456,30 @@ impl Transfers {
         }
     }
 
-    /// Passes the message of a posted receive on: as its outcome if it is `wanted`, or to the mailbox.
+    /// Passes the message of a posted receive on: into its buffer if it is `wanted`, or to the mailbox.
     #[inline]
     fn unstage(
         &mut self,
-        posted: Posted,
+        Posted { envelope, capacity, ticket }: Posted,
         slot: &Slot,
         len: Called<usize>,
         wanted: Option<Ticket>,
-    ) -> Option<Outcome> {
-        let Posted { envelope, capacity, ticket } = posted;
+    ) -> Option<Ready> {
         let Envelope { peer, tag } = envelope;
-        let data = match len {
-            Ok(len) if len <= STAGED_BYTES => Ok(&slot[..len]),
+        tracing::trace!(rank = %self.rank, %peer, %tag, bytes = len.ok(), "receive");
+        let message = match len {
+            Ok(len) if len <= STAGED_BYTES => {
+                let data = &slot[..len];
+                if ticket.is_some_and(|own| ticket == wanted && self.ledger.fill(own, data)) {
+                    return Some(Ready::Filled(len));
+                }
+                self.memory.copy(data)
+            }
             Err(code) if !code.is(MPI_ERR_TRUNCATE) => Err(receive_failed(code, envelope)),
             _ => Err(Error::TooLong { peer: peer.0, tag: tag.0, capacity }),
         };
-        tracing::trace!(rank = %self.rank, %peer, %tag, bytes = len.ok(), "receive");
-        let direct = wanted.filter(|_| ticket == wanted).zip(data.as_ref().ok());
-        let outcome =
-            direct.and_then(|(ticket, data)| self.ledger.take_directly(ticket, envelope, data));
-        if outcome.is_none() {
-            self.ledger.mailbox.deliver(envelope, data.and_then(|data| self.memory.copy(data)));
-        }
-        outcome
+        self.ledger.mailbox.deliver(envelope, message);
+        None
     }
 
     /// A failure that belongs to no one transfer leaves MPI in an unknown state, and ends the job.

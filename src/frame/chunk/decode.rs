@@ -123,9 +123,7 @@ fn views<T: ByteViewType>(reader: &mut ChunkReader) -> Result<ArrayRef> {
     let (node, nulls) = start(reader)?;
     let views = scalars::<u128>(reader, node.len)?;
     let texts: Vec<_> = (1..node.buffers).map(|_| reader.buffer()).collect::<Result<_>>()?;
-    if reader.trusted
-        || views_are_plain(&views, &texts)
-    {
+    if reader.trusted || views_are_plain(&views, &texts) {
         // SAFETY: the views are ours or have just been checked, and the bitmap has `node.len` bits.
         return Ok(Arc::new(unsafe {
             GenericByteViewArray::<T>::new_unchecked(views, texts.into(), nulls)
@@ -147,9 +145,8 @@ fn views_are_plain(views: &[u128], texts: &[arrow_buffer::Buffer]) -> bool {
         }
         masks
     };
-    let is_inline = |view: u128| {
-        (view as u32 <= 12) & (view & FORBIDDEN[(view as u32).min(13) as usize] == 0)
-    };
+    let is_inline =
+        |view: u128| (view as u32 <= 12) & (view & FORBIDDEN[(view as u32).min(13) as usize] == 0);
     let lies_in = |view: u128, text: &[u8]| {
         let (len, prefix, offset) =
             (view as u32 as usize, (view >> 32) as u32, (view >> 96) as usize);
@@ -161,7 +158,9 @@ fn views_are_plain(views: &[u128], texts: &[arrow_buffer::Buffer]) -> bool {
     texts.iter().all(|text| text.is_ascii())
         && match texts {
             _ if texts.iter().all(|text| text.is_empty()) => all(views, is_inline),
-            [text] => all(views, |view| is_inline(view) | ((buffer(view) == 0) & lies_in(view, text))),
+            [text] => {
+                all(views, |view| is_inline(view) | ((buffer(view) == 0) & lies_in(view, text)))
+            }
             _ => all(views, |view| {
                 let text = &texts[buffer(view).min(texts.len() - 1)];
                 is_inline(view) | ((buffer(view) < texts.len()) & lies_in(view, text))
