@@ -69,6 +69,7 @@ impl Mpi {
         let tag_bound = lowered(setup::tag_bound()?, config);
         check_tags_needed(tag_bound, config)?;
         tracing::debug!(%rank, size, %tag_bound, library = library(), "MPI is up");
+        super::yielding::detect();
         let background = Background::spawn(rank, config)?;
         stop_at_finalize(&background).map_err(failed)?;
         let settings =

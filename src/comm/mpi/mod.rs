@@ -12,6 +12,7 @@ mod raw;
 mod setup;
 mod staging;
 mod transfers;
+mod yielding;
 
 use std::sync::Arc;
 use std::thread::JoinHandle;

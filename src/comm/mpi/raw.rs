@@ -8,6 +8,7 @@ use std::mem::MaybeUninit;
 
 use ::mpi::ffi;
 
+use super::yielding::without_yield;
 use crate::comm::address::Envelope;
 use crate::comm::{Rank, Tag};
 use crate::error::Error;
@@ -274,7 +275,9 @@ impl RawComm {
             let source = source.map_or(ffi::RSMPI_ANY_SOURCE, |source| source.0 as c_int);
             let tag = tag.map_or(ffi::RSMPI_ANY_TAG, |tag| tag.0 as c_int);
             let mut message = ffi::RSMPI_MESSAGE_NULL;
-            check(ffi::MPI_Improbe(source, tag, self.0, &mut found, &mut message, &mut status.0))?;
+            check(without_yield(|| {
+                ffi::MPI_Improbe(source, tag, self.0, &mut found, &mut message, &mut status.0)
+            }))?;
             Ok((found != 0).then_some((Matched(Handle(message)), status)))
         }
     }
@@ -283,7 +286,7 @@ impl RawComm {
     pub fn peek(self) -> Called<Option<Status>> {
         let (mut found, mut status) = (0, Status::empty());
         // SAFETY: both outputs are valid for writes.
-        check(unsafe {
+        check(without_yield(|| unsafe {
             ffi::MPI_Iprobe(
                 ffi::RSMPI_ANY_SOURCE,
                 ffi::RSMPI_ANY_TAG,
@@ -291,7 +294,7 @@ impl RawComm {
                 &mut found,
                 &mut status.0,
             )
-        })?;
+        }))?;
         Ok((found != 0).then_some(status))
     }
 
@@ -306,7 +309,11 @@ impl RawRequest {
     #[inline]
     pub fn test(&mut self) -> Option<Called<()>> {
         // SAFETY: the request is active, and MPI writes the flag.
-        match unsafe { output(|done| ffi::MPI_Test(&mut self.0, done, ffi::RSMPI_STATUS_IGNORE)) } {
+        match unsafe {
+            output(|done| {
+                without_yield(|| ffi::MPI_Test(&mut self.0, done, ffi::RSMPI_STATUS_IGNORE))
+            })
+        } {
             Ok(0) => None,
             done => Some(done.map(drop)),
         }
@@ -361,7 +368,7 @@ impl<T> RequestSet<T> {
         let mut count = 0;
         // SAFETY: the requests are active, both output arrays are at least as long, and the wrapper
         // types are transparent.
-        let called = check(unsafe {
+        let called = check(without_yield(|| unsafe {
             ffi::MPI_Testsome(
                 self.requests.len() as c_int,
                 self.requests.as_mut_ptr().cast(),
@@ -369,7 +376,7 @@ impl<T> RequestSet<T> {
                 self.indices.as_mut_ptr(),
                 self.statuses.as_mut_ptr().cast(),
             )
-        });
+        }));
         self.some_failed = called.is_err_and(|code| code.is(ffi::MPI_ERR_IN_STATUS));
         if !self.some_failed {
             called?;

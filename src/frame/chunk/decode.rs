@@ -123,54 +123,13 @@ fn views<T: ByteViewType>(reader: &mut ChunkReader) -> Result<ArrayRef> {
     let (node, nulls) = start(reader)?;
     let views = scalars::<u128>(reader, node.len)?;
     let texts: Vec<_> = (1..node.buffers).map(|_| reader.buffer()).collect::<Result<_>>()?;
-    if reader.trusted || views_are_plain(&views, &texts) {
+    if reader.trusted || super::views::are_plain(&views, &texts) {
         // SAFETY: the views are ours or have just been checked, and the bitmap has `node.len` bits.
         return Ok(Arc::new(unsafe {
             GenericByteViewArray::<T>::new_unchecked(views, texts.into(), nulls)
         }));
     }
     Ok(Arc::new(GenericByteViewArray::<T>::try_new(views, texts, nulls).map_err(malformed)?))
-}
-
-/// Whether all views are valid ASCII strings, inline or in `texts`. Arrow's own check, which takes
-/// any text, is five times slower. There is no branch on a view, since short and long ones mix.
-fn views_are_plain(views: &[u128], texts: &[arrow_buffer::Buffer]) -> bool {
-    /// For each inline length, the bits that must be 0: the padding, and each byte's top bit.
-    const FORBIDDEN: [u128; 14] = {
-        let mut masks = [0; 14];
-        let mut len = 0;
-        while len <= 12 {
-            masks[len] = u128::from_ne_bytes([0x80; 16]) | !(u128::MAX >> (96 - 8 * len));
-            len += 1;
-        }
-        masks
-    };
-    let is_inline =
-        |view: u128| (view as u32 <= 12) & (view & FORBIDDEN[(view as u32).min(13) as usize] == 0);
-    let lies_in = |view: u128, text: &[u8]| {
-        let (len, prefix, offset) =
-            (view as u32 as usize, (view >> 32) as u32, (view >> 96) as usize);
-        let found = text[offset.min(text.len().saturating_sub(4))..].first_chunk();
-        (len > 12) & (offset + len <= text.len()) & (found == Some(&prefix.to_le_bytes()))
-    };
-    let buffer = |view: u128| (view >> 64) as u32 as usize;
-    let views = views.iter().copied();
-    texts.iter().all(|text| text.is_ascii())
-        && match texts {
-            _ if texts.iter().all(|text| text.is_empty()) => all(views, is_inline),
-            [text] => {
-                all(views, |view| is_inline(view) | ((buffer(view) == 0) & lies_in(view, text)))
-            }
-            _ => all(views, |view| {
-                let text = &texts[buffer(view).min(texts.len() - 1)];
-                is_inline(view) | ((buffer(view) < texts.len()) & lies_in(view, text))
-            }),
-        }
-}
-
-/// Like [`Iterator::all`], but with no early exit to branch on.
-fn all(views: impl Iterator<Item = u128>, is_valid: impl Fn(u128) -> bool) -> bool {
-    views.fold(true, |valid, view| valid & is_valid(view))
 }
 
 fn any(reader: &mut ChunkReader, data_type: &DataType) -> Result<ArrayData> {

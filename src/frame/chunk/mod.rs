@@ -14,6 +14,7 @@ mod layout;
 mod nested;
 #[cfg(test)]
 mod tests;
+mod views;
 
 use arrow_array::{ArrayRef, RecordBatch};
 use arrow_schema::Schema;
