@@ -23,7 +23,7 @@ pub(super) struct SlabLimits {
 impl SlabLimits {
     /// No slab is larger than `memory`, unless one row is.
     pub fn new(partitions: usize, memory: usize) -> Self {
-        let enough_rows = (512 * partitions).clamp(4096, 1 << 20);
+        let enough_rows = (1024 * partitions).clamp(4096, 1 << 21);
         Self {
             enough_rows,
             max_rows: (4 * enough_rows).max(1 << 16),
@@ -36,7 +36,7 @@ impl SlabLimits {
 pub(super) struct Rows {
     pub batch: RecordBatch,
     pub numbers: Option<ScalarBuffer<u32>>,
-    bytes: usize,
+    pub bytes: usize,
 }
 
 impl Rows {

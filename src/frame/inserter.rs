@@ -22,6 +22,9 @@ use crate::shuffle::{Inserter, Monitor, Place};
 /// The longest that rows wait for others to share a slab with.
 const LINGER: Duration = Duration::from_millis(100);
 
+/// A longer split gets a thread of its own. The peers would sit idle while it held up the router.
+const LONG_SPLIT_BYTES: usize = 32 << 20;
+
 /// Puts batches into a [`FrameShuffle`](super::FrameShuffle). Clone it to insert from many tasks.
 ///
 /// Dropping the last clone without [`finish`](Self::finish) fails the shuffle on every rank.
@@ -48,7 +51,7 @@ struct Shared {
     limits: SlabLimits,
     state: Mutex<State>,
     /// Held for reading from when a slab leaves its backlog until its chunks are inserted.
-    splitting: RwLock<()>,
+    splitting: Arc<RwLock<()>>,
 }
 
 #[derive(Default)]
@@ -86,7 +89,7 @@ impl FrameInserter {
             partitions,
             limits,
             state: Mutex::default(),
-            splitting: RwLock::new(()),
+            splitting: Arc::default(),
         };
         Self { shared: Arc::new(shared), sequence: 0 }
     }
@@ -224,7 +227,7 @@ async fn linger(shared: Weak<Shared>, sequence: u64) {
 }
 
 impl Shared {
-    async fn drain(&self, sequence: u64, drain: Drain) -> Result<()> {
+    async fn drain(self: &Arc<Self>, sequence: u64, drain: Drain) -> Result<()> {
         let due = |backlog: &Backlog| match drain {
             Drain::WhileRipe => backlog.is_ripe(self.limits),
             Drain::All => !backlog.is_empty(),
@@ -235,7 +238,7 @@ impl Shared {
                 Err(Error::Finished { .. }) => break,
                 room => room?,
             }
-            let splitting = self.splitting.read().await;
+            let splitting = Arc::clone(&self.splitting).read_owned().await;
             let taken =
                 self.state.lock().backlogs.get_mut(&sequence).filter(|backlog| due(backlog)).map(
                     |backlog| {
@@ -247,18 +250,25 @@ impl Shared {
                         )
                     },
                 );
-            if let Some((first_row, slab, place)) = taken {
+            let Some((first_row, slab, place)) = taken else { break };
+            let is_long = slab.iter().map(|rows| rows.bytes).sum::<usize>() > LONG_SPLIT_BYTES;
+            let shared = Arc::clone(self);
+            let split = move || {
+                let _splitting = splitting;
                 // The slab's rows exist nowhere else now, so failing to place them fails the shuffle.
-                let unwinding = OnDrop(|| {
+                let _unwinding = OnDrop(|| {
                     if std::thread::panicking() {
-                        self.input.abort("splitting a batch panicked")
+                        shared.input.abort("splitting a batch panicked")
                     }
                 });
-                self.split(first_row, slab, place)
-                    .inspect_err(|error| self.input.abort(&error.to_string()))?;
-                drop(unwinding);
+                let placed = shared.split(first_row, slab, place);
+                placed.inspect_err(|error| shared.input.abort(&error.to_string()))
+            };
+            if is_long {
+                self.comm.runtime().spawn_blocking(split).await.map_err(|_| Error::ShutDown)??;
+            } else {
+                split()?;
             }
-            drop(splitting);
             // The router may share this thread.
             requeue().await;
         }
