@@ -57,7 +57,7 @@ class Bench:
         self, case: str, ranks: int = 2, env: dict[str, str] | None = None
     ) -> Iterator[Result]:
         """A case that times both sides itself."""
-        printed = output_of([*mpiexec(ranks), self.rust_cases, case], env)
+        printed = output_of([*mpiexec(ranks), self.rust_cases, *case.split()], env)
         return map(json.loads, printed.splitlines())
 
     def lineitem(self, scale: float = 1) -> Path:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+import gradients
 import tables
 from harness import OVER_TCP, Bench, Result
 
@@ -43,5 +44,25 @@ SUITES: dict[str, dict[str, Case]] = {
         "rate_64b": rust("rate_64b"),
         "rate_64b_tcp": rust("rate_64b_tcp", env=OVER_TCP),
         "echo": rust("echo"),
+    },
+    "collective": {
+        case: rust(f"{case.split('_')[0]} {case} {size}")
+        for case, size in {
+            "allreduce_64mib": 64 << 20,
+            "allreduce_1mib": 1 << 20,
+            "allreduce_1kib": 1 << 10,
+            "broadcast_64mib": 64 << 20,
+            "allgatherv_64mib": 64 << 20,
+            "alltoallv_64mib": 64 << 20,
+        }.items()
+    },
+    "adasum": {
+        "adasum_resnet": gradients.case("adasum_resnet", [25_557_032]),
+        "adasum_1mib": gradients.case("adasum_1mib", [1 << 18]),
+    },
+    "border": {
+        "border_wide": rust("border border_wide 128"),
+        "border_narrow": rust("border border_narrow 3"),
+        "border_delay": rust("border_delay", ranks=1),
     },
 }

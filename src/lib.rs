@@ -1,6 +1,9 @@
 #![doc = include_str!("../README.md")]
 
+pub mod adasum;
+pub mod border;
 pub mod channel;
+pub mod collective;
 pub mod comm;
 pub mod config;
 #[cfg(feature = "cli")]

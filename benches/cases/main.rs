@@ -2,8 +2,11 @@
 //!
 //! A case times rankwire and hand-written MPI in turn, and rank 0 prints one JSON object for it.
 
+mod adasum;
+mod border;
 mod bytes;
 mod channel;
+mod collective;
 mod frames;
 mod p2p;
 mod peer;
@@ -27,6 +30,18 @@ fn main() {
             ["rate_64b_tcp"] => channel::rate(&comm, "rate_64b_tcp", 1 << 15).await,
             ["echo"] => channel::echo(&comm).await,
             ["bytes"] => bytes::shuffle(&comm).await,
+            ["allreduce", case, bytes] => collective::allreduce(&comm, case, bytes.parse()?).await,
+            ["broadcast", case, bytes] => collective::broadcast(&comm, case, bytes.parse()?).await,
+            ["allgatherv", case, bytes] => {
+                collective::allgatherv(&comm, case, bytes.parse()?).await
+            }
+            ["alltoallv", case, bytes] => collective::alltoallv(&comm, case, bytes.parse()?).await,
+            ["adasum", "f32", lens @ ..] => adasum::time(&comm, lens, |value| value).await,
+            ["adasum", "f16", lens @ ..] => {
+                adasum::time(&comm, lens, rankwire::f16::from_f32).await
+            }
+            ["border", case, width] => border::exchange(&comm, case, width.parse()?).await,
+            ["border_delay"] => border::delayed().await,
             ["frames", rest @ ..] => frames::serve(&comm, rest).await,
             other => Err(format!("no case {other:?}").into()),
         }

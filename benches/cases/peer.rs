@@ -39,3 +39,25 @@ pub fn transfer(buffers: &mut [Vec<u8>], meanwhile: impl FnOnce()) {
         requests.wait_all(&mut Vec::new());
     });
 }
+
+/// Sums in place, which the safe calls cannot.
+pub fn allreduce_in_place(values: &mut [f32]) {
+    static IN_PLACE: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| {
+        let is_open_mpi =
+            mpi::environment::library_version().is_ok_and(|name| name.contains("Open MPI"));
+        if is_open_mpi { 1 } else { usize::MAX }
+    });
+    let (start, count) = (values.as_mut_ptr().cast(), values.len() as i32);
+    // SAFETY: the buffer holds `count` floats, and that is the library's `MPI_IN_PLACE`.
+    unsafe {
+        use mpi::ffi::{MPI_Allreduce, RSMPI_COMM_WORLD, RSMPI_FLOAT, RSMPI_SUM};
+        MPI_Allreduce(
+            std::ptr::without_provenance(*IN_PLACE),
+            start,
+            count,
+            RSMPI_FLOAT,
+            RSMPI_SUM,
+            RSMPI_COMM_WORLD,
+        );
+    }
+}

@@ -36,5 +36,6 @@ mod wire;
 
 pub use ends::{Message, Receiver, Sender};
 pub(crate) use link::PACKED_BYTES;
+pub(crate) use port::GROUP_TAGS;
 pub(crate) use router::Router;
 pub(crate) use wire::Label;

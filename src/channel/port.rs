@@ -1,6 +1,8 @@
 //! What all channels of a rank share: the backend, both credit pools and the tags on loan.
 
 use std::collections::VecDeque;
+use std::iter::StepBy;
+use std::ops::Range;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
@@ -12,11 +14,14 @@ use crate::config::Config;
 use crate::error::Error;
 use crate::memory::Buffer;
 
-/// Frames travel under this tag, and payloads under the ones above it.
+/// Frames travel under this tag. Payloads get the next ones, and groups the rest.
 pub(super) const FRAMES: Tag = Tag(0);
 
 /// How many payloads may be arriving at once. MPI's matching is linear in this.
 const MAX_LOANS: u32 = 128;
+
+/// How many tags in a row a group has.
+pub(crate) const GROUP_TAGS: usize = 3;
 
 pub(super) struct Port {
     pub backend: Arc<dyn Communicator>,
@@ -34,6 +39,10 @@ pub(super) struct Port {
     pub broken: Option<Error>,
     pub task: Option<Waker>,
     free_tags: Vec<Tag>,
+    /// The first tags of the runs that groups have given back.
+    pub free_group_tags: Vec<Tag>,
+    /// Those that no group has had yet.
+    pub new_group_tags: StepBy<Range<u32>>,
 }
 
 /// What a transfer is for.
@@ -57,6 +66,8 @@ impl Future for Transfer {
 
 impl Port {
     pub fn new(backend: Arc<dyn Communicator>, config: &Config) -> Self {
+        let bound = backend.tag_bound().0;
+        let loans = MAX_LOANS.min(bound.div_ceil(2));
         Self {
             sending: Credit::new(config.send_credit.0),
             receiving: Credit::new(config.receive_credit.0),
@@ -67,7 +78,10 @@ impl Port {
             starved: VecDeque::new(),
             broken: None,
             task: None,
-            free_tags: (1..=MAX_LOANS.min(backend.tag_bound().0)).rev().map(Tag).collect(),
+            free_tags: (1..=loans).rev().map(Tag).collect(),
+            free_group_tags: Vec::new(),
+            new_group_tags: (loans + 1..bound.saturating_sub(GROUP_TAGS as u32 - 2))
+                .step_by(GROUP_TAGS),
             backend,
         }
     }

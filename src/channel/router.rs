@@ -7,17 +7,18 @@ use rustc_hash::FxHashMap;
 use tokio::sync::watch;
 
 use super::ends::{End, Receiver, Sender};
-use super::port::Port;
+use super::port::{GROUP_TAGS, Port};
 use super::state::Channel;
 use super::table::{SHUT_DOWN_EARLY, Table};
 use super::wire::{ChannelId, hash_name};
-use crate::comm::Communicator;
+use crate::comm::{Communicator, Tag};
 use crate::config::Config;
 use crate::error::{Error, Result};
 
 pub(crate) struct Router {
     backend: Arc<dyn Communicator>,
     pub(super) table: Mutex<Table>,
+    closing: watch::Sender<bool>,
 }
 
 impl Router {
@@ -32,11 +33,32 @@ impl Router {
             closing: false,
             all_closed: false,
         };
-        Arc::new(Self { backend, table: Mutex::new(table) })
+        Arc::new(Self { backend, table: Mutex::new(table), closing: watch::Sender::new(false) })
     }
 
     pub fn backend(&self) -> &dyn Communicator {
         &*self.backend
+    }
+
+    pub fn shared_backend(&self) -> Arc<dyn Communicator> {
+        Arc::clone(&self.backend)
+    }
+
+    /// The first of [`GROUP_TAGS`] tags on which nothing else arrives.
+    pub fn lend_group_tags(&self) -> Result<Tag> {
+        let port = &mut self.table.lock().port;
+        let first = port.free_group_tags.pop().or_else(|| port.new_group_tags.next().map(Tag));
+        first.ok_or(Error::OutOfTags { needed: GROUP_TAGS as u64, available: 0 })
+    }
+
+    /// No message may be on its way to them.
+    pub fn return_group_tags(&self, first: Tag) {
+        self.table.lock().port.free_group_tags.push(first);
+    }
+
+    /// Resolves once this rank has begun to close.
+    pub async fn closing(&self) {
+        drop(self.closing.subscribe().wait_for(|closing| *closing).await);
     }
 
     /// Opens the next round of `name`. Both ends hold on to `in_use`.
@@ -96,6 +118,7 @@ impl Router {
     pub fn close(&self) {
         let Table { port, channels, closing, switchboard, .. } = &mut *self.table.lock();
         *closing = true;
+        self.closing.send_replace(true);
         switchboard.wake_all();
         let rank = self.backend.rank();
         for channel in channels.values_mut() {

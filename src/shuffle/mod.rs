@@ -30,7 +30,6 @@ mod partition;
 mod shelf;
 mod statistics;
 mod store;
-mod terms;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -46,8 +45,9 @@ pub use statistics::{Monitor, Statistics, Volume};
 use tracing::Instrument;
 
 use self::store::{Setup, Store};
-use self::terms::Terms;
+
 use crate::channel::{Message, PACKED_BYTES, Receiver};
+use crate::collective::Terms;
 use crate::comm::{Communicator, Rank};
 use crate::error::{Error, Result};
 use crate::job::Comm;

@@ -126,6 +126,38 @@ pub fn trials(modules: &[&[Case]], config: &Config, sizes: &'static [usize]) -> 
     trials
 }
 
+/// More rank counts, on the simulated network alone.
+#[allow(dead_code, reason = "not every test binary has such cases")]
+pub fn simulated_trials(modules: &[&[Case]], sizes: std::ops::RangeInclusive<usize>) -> Vec<Trial> {
+    let trial = |&case: &Case| {
+        let (mut sizes, config) = (sizes.clone(), config());
+        Trial::test(format!("{}::{}::more_ranks", case.module(), case.name), move || {
+            let ranks = |size| LocalCommunicator::simulated(size, &config, jitter(size as u64));
+            Ok(sizes.try_for_each(|size| case.on_all(&paused(), ranks(size), &config))?)
+        })
+    };
+    modules.iter().copied().flatten().map(trial).collect()
+}
+
+/// Runs `program` on simulated ranks, and gives each one's result.
+#[allow(dead_code, reason = "as above")]
+pub fn simulate<T, F: Future<Output = T>>(
+    size: usize,
+    config: &Config,
+    network: Simulation,
+    program: impl Fn(Comm) -> F,
+) -> Vec<T> {
+    let run = async |backend| {
+        let comm = Comm::new(Arc::new(backend), config).await.unwrap();
+        let result =
+            tokio::time::timeout(DEADLINE, program(comm.clone())).await.expect("no end in sight");
+        comm.shutdown().await;
+        result
+    };
+    let ranks = LocalCommunicator::simulated(size, config, network);
+    paused().block_on(futures::future::join_all(ranks.into_iter().map(run)))
+}
+
 /// If `mpiexec` started this process, runs its module's cases and says so. `CASE` picks some by name.
 pub fn serve_as_rank(modules: &[&[Case]], config: &Config) -> bool {
     let arguments: Vec<String> = std::env::args().collect();

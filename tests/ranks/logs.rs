@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use libtest_mimic::Trial;
+use rankwire::collective::Group;
 use rankwire::comm::LocalCommunicator;
 use rankwire::{Comm, Communicator, Config, Rank, Tag};
 use tokio::time::sleep;
@@ -13,6 +14,7 @@ use crate::suite::{Case, Outcome, paused};
 
 async fn hang(comm: Comm) -> Outcome {
     let (sender, mut receiver) = comm.channel("orders")?;
+    let mut group = Group::new(&comm, "steps").await?;
     if comm.rank() == Rank(1) {
         sleep(Duration::from_secs(100)).await;
         return Ok(sender.finish()?);
@@ -22,7 +24,8 @@ async fn hang(comm: Comm) -> Outcome {
         tokio::join!(
             comm.recv_from(Rank(1), Tag(7)),
             comm.send(Rank(1), Tag(8), vec![0_u8; 1 << 20].into()),
-            receiver.recv()
+            receiver.recv(),
+            group.barrier()
         )
     };
     assert!(tokio::time::timeout(Duration::from_secs(50), stuck).await.is_err());
@@ -49,6 +52,7 @@ pub fn trial() -> Trial {
             r#""receive" peer=1 tag=7"#,
             r#""send" peer=1 tag=8"#,
             r#"name="orders" peers=[1]"#,
+            r#""barrier" name="steps" peer=1"#,
             r#"rank=0 operation="shutdown""#,
         ] {
             assert_eq!(log.matches(line).count(), 1, "{line} in {log}");

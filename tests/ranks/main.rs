@@ -1,7 +1,11 @@
 //! Everything that takes several ranks and the library alone.
 
+mod adasum;
+mod border;
 mod budget;
 mod channel;
+mod collective;
+mod collective_failure;
 mod comm;
 #[cfg(feature = "arrow")]
 mod frame;
@@ -17,6 +21,7 @@ mod model;
 mod other_backend;
 mod pattern;
 mod programs;
+mod reference;
 mod service;
 mod shuffle;
 mod soak;
@@ -31,6 +36,10 @@ const MODULES: &[&[suite::Case]] = &[
     groups::CASES,
     service::CASES,
     shuffle::CASES,
+    collective::CASES,
+    collective_failure::CASES,
+    adasum::CASES,
+    border::CASES,
     #[cfg(feature = "arrow")]
     frame::CASES,
 ];
@@ -45,6 +54,12 @@ fn main() {
     trials.extend(suite::trials(&[heavy::CASES], &suite::config(), &[2]));
     trials.extend(other_backend::trials(MODULES));
     trials.extend(suite::trials(&[budget::CASES], &suite::config(), &[1, 3]));
+    trials.extend(suite::simulated_trials(
+        &[collective::CASES, adasum::CASES, border::CASES],
+        6..=17,
+    ));
+    trials.extend(collective_failure::trials());
+    trials.extend(reference::trials());
     trials.push(logs::trial());
     trials.extend(model::trials());
     trials.extend(programs::trials());

@@ -1,12 +1,11 @@
 //! `rankwire info`.
 
+use rankwire::collective::Group;
 use rankwire::comm::Launcher;
 use rankwire::{Comm, Communicator, Cores, Error, Rank};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 
 pub async fn run(comm: &Comm, json: bool) -> rankwire::Result<String> {
-    let cores = gather(comm, "cores", &comm.cores()).await?;
+    let cores = Group::new(comm, "cores").await?.allgather_serde(&comm.cores()).await?;
     let launcher = Launcher::detect().map(|launcher| launcher.name);
     let (version, backend, nodes) =
         (env!("CARGO_PKG_VERSION"), comm.backend(), comm.topology().nodes());
@@ -61,24 +60,4 @@ pub fn describe_cores(comm: &Comm, cores: &[Cores]) -> String {
         }
         _ => each,
     }
-}
-
-/// Every rank's `value`, by rank.
-pub async fn gather<T: Serialize + DeserializeOwned>(
-    comm: &Comm,
-    name: &str,
-    value: &T,
-) -> rankwire::Result<Vec<T>> {
-    let malformed = |cause: serde_json::Error| Error::Malformed(format!("{name}: {cause}"));
-    let (sender, mut receiver) = comm.channel(name)?;
-    let value = serde_json::to_vec(value).map_err(malformed)?;
-    for peer in Rank::all(comm.size()) {
-        sender.send_copy(peer, &value).await?;
-    }
-    sender.finish()?;
-    let mut values = std::collections::BTreeMap::new();
-    while let Some(message) = receiver.recv().await? {
-        values.insert(message.source, serde_json::from_slice(&message.data).map_err(malformed)?);
-    }
-    Ok(values.into_values().collect())
 }

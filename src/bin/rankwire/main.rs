@@ -9,6 +9,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::Parser;
+use rankwire::collective::Group;
 use rankwire::comm::Launcher;
 use rankwire::{Comm, Communicator, Config, Error, Rank};
 use tracing_subscriber::EnvFilter;
@@ -64,8 +65,10 @@ fn main() -> ExitCode {
 
 /// Fails on every rank if any has a `problem`.
 async fn agree_on_config(comm: &Comm, problem: Option<Error>) -> rankwire::Result<()> {
-    let problems =
-        info::gather(comm, "config", &problem.map(|problem| problem.to_string())).await?;
+    let problems = Group::new(comm, "config")
+        .await?
+        .allgather_serde(&problem.map(|problem| problem.to_string()))
+        .await?;
     problems.into_iter().flatten().next().map_or(Ok(()), |problem| Err(Error::Invalid(problem)))
 }
 

@@ -14,6 +14,7 @@ use std::task::Waker;
 
 use rustc_hash::FxHashMap;
 use slab::Slab;
+use smallvec::SmallVec;
 
 use self::waiting::Waiting;
 use super::address::{Envelope, Pattern};
@@ -23,7 +24,7 @@ use crate::memory::{Buffer, BufferMut, Memory};
 use crate::runtime::Age;
 
 /// How many emptied queues are kept, so that steady traffic allocates nothing.
-const SPARES: usize = 16;
+const SPARES: usize = 128;
 
 /// Names a receive.
 pub(super) type Key = usize;
@@ -58,7 +59,7 @@ pub(super) struct Mailbox<H> {
     clock: u64,
     closed: Option<Error>,
     /// Tasks to wake once the backend has released its lock.
-    pub woken: Vec<Waker>,
+    pub woken: SmallVec<[Waker; 4]>,
 }
 
 struct Receive {
@@ -110,7 +111,7 @@ impl<H> Mailbox<H> {
             spare_lanes: Vec::new(),
             clock: 0,
             closed: None,
-            woken: Vec::new(),
+            woken: SmallVec::new(),
         }
     }
 

@@ -1,18 +1,43 @@
-//! The arguments that all ranks must share. Each rank sends its own ahead of its first chunk.
+//! The arguments that all ranks must share, and saying how they differ.
+
+use std::fmt::Debug;
+use std::hash::{Hash, Hasher};
 
 use serde::{Deserialize, Serialize};
+use twox_hash::XxHash64;
 
 use crate::comm::Rank;
 use crate::error::{Error, Result};
+
+/// The value of one argument.
+pub(crate) trait Term: Debug + Sync {
+    fn feed(&self, hasher: &mut XxHash64);
+}
+
+impl<T: Debug + Hash + Sync> Term for T {
+    #[inline]
+    fn feed(&self, hasher: &mut XxHash64) {
+        self.hash(hasher);
+    }
+}
+
+/// A hash of a call and its arguments. While these agree, the arguments need not be spelled out.
+#[inline]
+pub(super) fn digest(operation: &str, arguments: &[(&str, &dyn Term)]) -> u64 {
+    let mut hasher = XxHash64::default();
+    operation.hash(&mut hasher);
+    arguments.iter().for_each(|(_, value)| value.feed(&mut hasher));
+    hasher.finish()
+}
 
 /// How much of a value is sent along with its hash, to be shown in an error.
 const SHOWN: usize = 200;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Terms(Vec<Term>);
+pub(crate) struct Terms(Vec<Shown>);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct Term {
+struct Shown {
     what: String,
     hash: u128,
     shown: String,
@@ -26,7 +51,7 @@ impl Terms {
         } else {
             value.into()
         };
-        self.0.push(Term { what: what.into(), hash, shown });
+        self.0.push(Shown { what: what.into(), hash, shown });
     }
 
     pub fn encode(&self) -> Vec<u8> {
@@ -38,7 +63,7 @@ impl Terms {
         let theirs: Self = postcard::from_bytes(theirs).map_err(|_| {
             Error::Invalid(format!("rank {peer} runs another kind of operation under this name"))
         })?;
-        let Some(Term { what, .. }) = self
+        let Some(Shown { what, .. }) = self
             .0
             .iter()
             .chain(&theirs.0)

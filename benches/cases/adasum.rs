@@ -1,0 +1,30 @@
+//! Our side of the Adasum cases, on two ranks. `benches/peers/horovod_adasum.py` does the same.
+
+use rankwire::adasum::Adasum;
+use rankwire::collective::{Float, Group};
+use rankwire::{Comm, Communicator, Rank};
+
+use crate::timing::{Lap, Outcome, PAIRS, Times};
+
+/// Prints the median time for tensors of the lengths `lens`, which are even.
+pub async fn time<T: Float + Into<f32>>(comm: &Comm, lens: &[&str], from: fn(f32) -> T) -> Outcome {
+    let mut group = Group::new(comm, "adasum").await?;
+    // Repeats of (1, 0) and of (1, 1) give repeats of (1.25, 0.75).
+    let pattern = [1.0, comm.rank().0 as f32].map(from);
+    let inputs = lens.iter().map(|len| Ok(pattern.repeat(len.parse::<usize>()? / 2)));
+    let inputs = inputs.collect::<Outcome<Vec<_>>>()?;
+    let names: Vec<_> = (0..lens.len()).map(|number| format!("tensor {number}")).collect();
+    let (mut tensors, mut times) = (inputs.clone(), Times::default());
+    for _ in 0..=PAIRS {
+        tensors.clone_from(&inputs);
+        let lap = Lap::start();
+        Adasum::new().reduce(&mut group, names.iter().zip(&mut tensors)).await?;
+        times.push(lap.seconds(1));
+        let mut sample = tensors.iter().flat_map(|tensor| tensor.chunks(2).step_by(509));
+        assert!(sample.all(|pair| [pair[0].into(), pair[1].into()] == [1.25, 0.75]));
+    }
+    if comm.rank() == Rank(0) {
+        println!("{}", times.median());
+    }
+    Ok(())
+}

@@ -1,0 +1,38 @@
+"""Horovod's Adasum on two ranks. The arguments are a type and the tensors' lengths."""
+
+import sys
+import time
+from statistics import median
+
+import horovod.torch as hvd
+import torch
+
+RUNS = 21
+
+
+def main() -> None:
+    hvd.init()
+    torch.set_num_threads(1)
+    dtype = {"f16": torch.float16, "f32": torch.float32}[sys.argv[1]]
+    pattern = torch.tensor([1, hvd.rank()], dtype=dtype)
+    inputs = [pattern.repeat(int(length) // 2) for length in sys.argv[2:]]
+    tensors = [tensor.clone() for tensor in inputs]
+    times = []
+    for _ in range(RUNS + 1):
+        for tensor, values in zip(tensors, inputs, strict=True):
+            tensor.copy_(values)
+        hvd.barrier()
+        start = time.perf_counter()
+        handles = [
+            hvd.allreduce_async_(tensor, name=f"tensor {number}", op=hvd.Adasum)
+            for number, tensor in enumerate(tensors)
+        ]
+        for handle in handles:
+            hvd.synchronize(handle)
+        times.append(time.perf_counter() - start)
+        assert all(tensor[-2:].tolist() == [1.25, 0.75] for tensor in tensors)
+    if hvd.rank() == 0:
+        print(median(times[1:]))
+
+
+main()

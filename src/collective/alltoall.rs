@@ -1,0 +1,163 @@
+//! Each rank gives each rank its own values.
+//!
+//! A rank with few values puts them all into the opening, with their counts. Any other then sends each
+//! peer a count, and its values.
+
+use std::any::type_name;
+
+use bytemuck::{Pod, cast_slice};
+
+use super::group::{Call, Group};
+use super::lane::Lane;
+use super::opening::SMALL_BYTES;
+use super::pieces::{join, parts};
+use super::terms::Term;
+use crate::comm::Rank;
+use crate::error::Result;
+use crate::memory::{Buffer, BufferMut};
+
+const WORD: usize = size_of::<usize>();
+
+/// What one rank has for this one.
+#[derive(Clone, Copy)]
+enum Share<'a> {
+    Here(&'a [u8]),
+    /// So many bytes are to be received.
+    Coming(usize),
+}
+
+impl Share<'_> {
+    fn len(&self) -> usize {
+        match *self {
+            Self::Here(bytes) => bytes.len(),
+            Self::Coming(len) => len,
+        }
+    }
+}
+
+impl Group {
+    /// Sends the first `counts[0]` of `values` to rank 0, the next `counts[1]` to rank 1, and so on.
+    /// It fills `received` with what the ranks have for this one, in rank order, and gives how many
+    /// came from each. `values` stays as it is, and `received` keeps its memory where that suffices.
+    ///
+    /// # Errors
+    ///
+    /// See [`Group`]. Ranks must agree on the type, and each one's counts must add up to its length.
+    pub async fn alltoallv<T: Pod + Send + Sync>(
+        &mut self,
+        values: &mut Vec<T>,
+        counts: &[usize],
+        received: &mut Vec<T>,
+    ) -> Result<Vec<usize>> {
+        const { assert!(size_of::<T>() > 0, "values need a size") };
+        let mut call = self.call("alltoallv")?;
+        let (lane, rank, size, type_name) =
+            (call.lane(), call.rank(), call.size(), type_name::<T>());
+        let terms: [(_, &dyn Term); 1] = [("the type", &type_name)];
+        let arguments = check(size, values.len(), counts).map(|()| &terms[..]);
+        let lens: Vec<_> =
+            counts.iter().map(|count| count.saturating_mul(size_of::<T>())).collect();
+        let is_small = size_of_val(counts) + size_of_val(&values[..]) <= SMALL_BYTES / size;
+        let own: [&[u8]; 2] =
+            if is_small { [cast_slice(&lens), cast_slice(values)] } else { [&[], &[]] };
+        let opened = call.open_with_each(arguments, &own).await?;
+        let mut shares = learn_shares(&call, &opened, (!is_small).then_some(&lens)).await?;
+        if is_small {
+            let counts = receive(lane, &shares, received).await?;
+            call.finish();
+            return Ok(counts);
+        }
+        let mut outgoing: Vec<_> =
+            Rank::all(size).zip(parts(std::mem::take(values).into(), lens.into_iter())).collect();
+        // Starting with the next rank, so that not everyone turns to rank 0 at once.
+        outgoing.rotate_left(rank.index());
+        let sending: Vec<_> =
+            outgoing.drain(1..).map(|(peer, part)| lane.send(peer, part)).collect();
+        shares[rank.index()] = Share::Here(&outgoing[0].1);
+        let counts = receive(lane, &shares, received).await?;
+        let mut back: Vec<_> = outgoing.into_iter().map(|(_, own)| own).collect();
+        for part in sending {
+            back.push(part.await?);
+        }
+        *values = join(back);
+        call.finish();
+        Ok(counts)
+    }
+}
+
+fn check(size: usize, values: usize, counts: &[usize]) -> Result<(), String> {
+    let total = counts.iter().fold(0, |total: usize, &count| total.saturating_add(count));
+    match counts.len() {
+        len if len != size => Err(format!("{size} ranks have {len} counts")),
+        _ if total != values => {
+            Err(format!("the counts add up to {total}, and there are {values} values"))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// `untold` are this rank's lengths, if they were not in the opening.
+async fn learn_shares<'a>(
+    call: &Call<'_>,
+    opened: &'a [Buffer],
+    untold: Option<&Vec<usize>>,
+) -> Result<Vec<Share<'a>>> {
+    let (lane, rank, size) = (call.lane(), call.rank(), call.size());
+    let peers = Rank::all(size).zip(untold.into_iter().flatten()).filter(|(peer, _)| *peer != rank);
+    let telling: Vec<_> = peers.map(|(peer, &len)| lane.send(peer, vec![len].into())).collect();
+    let mut shares = Vec::with_capacity(size);
+    for (source, small) in Rank::all(size).zip(opened) {
+        let share = match small.len() {
+            0 if source == rank => Some(Share::Coming(0)),
+            0 => words(&lane.receive_any(source).await?).next().map(Share::Coming),
+            _ => share_of(rank, size, small).map(Share::Here),
+        };
+        shares.push(share.ok_or_else(|| lane.malformed(source))?);
+    }
+    for told in telling {
+        told.await?;
+    }
+    Ok(shares)
+}
+
+fn words(bytes: &[u8]) -> impl Iterator<Item = usize> {
+    bytes.as_chunks::<WORD>().0.iter().map(|word| usize::from_ne_bytes(*word))
+}
+
+/// The values for `rank`, from a peer's lengths and values.
+fn share_of(rank: Rank, size: usize, small: &[u8]) -> Option<&[u8]> {
+    let (lens, values) = small.split_at_checked(size * WORD)?;
+    values.get(words(lens).take(rank.index()).sum()..)?.get(..words(lens).nth(rank.index())?)
+}
+
+/// Gives the count of each share.
+async fn receive<T: Pod + Send + Sync>(
+    lane: Lane<'_>,
+    shares: &[Share<'_>],
+    received: &mut Vec<T>,
+) -> Result<Vec<usize>> {
+    let counts: Vec<_> = shares.iter().map(|share| share.len() / size_of::<T>()).collect();
+    let total = counts.iter().sum();
+    if total > received.capacity() {
+        *received = bytemuck::zeroed_vec(total);
+    }
+    received.resize(total, T::zeroed());
+    if total > 0 {
+        let places = parts(std::mem::take(received).into(), shares.iter().map(Share::len));
+        let (mut filled, mut arriving) = (Vec::<BufferMut>::new(), Vec::new());
+        for ((source, share), mut place) in Rank::all(shares.len()).zip(shares).zip(places) {
+            match share {
+                Share::Here(bytes) => {
+                    place.copy_from_slice(bytes);
+                    filled.push(place);
+                }
+                Share::Coming(_) => arriving.push(lane.receive(source, place)),
+            }
+        }
+        for place in arriving {
+            filled.push(place.await?);
+        }
+        *received = join(filled);
+    }
+    Ok(counts)
+}

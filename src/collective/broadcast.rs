@@ -1,0 +1,109 @@
+//! Broadcasts. A large one flows down a binary tree, piece by piece.
+
+use std::any::type_name;
+
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+
+use super::group::{Call, Group};
+use super::opening::SMALL_BYTES;
+use super::pieces::{PIECE_BYTES, cut, join, rejoin};
+use super::terms::Term;
+use crate::comm::Rank;
+use crate::error::Result;
+use crate::memory::{Buffer, BufferMut};
+
+impl Group {
+    /// Overwrites every rank's `values` with those of `root`.
+    ///
+    /// # Errors
+    ///
+    /// See [`Group`]. Ranks must agree on the root, the type and the length.
+    pub async fn broadcast<T: Pod + Send + Sync>(
+        &mut self,
+        root: Rank,
+        values: &mut Vec<T>,
+    ) -> Result<()> {
+        let mut call = self.call("broadcast")?;
+        let (len, type_name) = (values.len(), type_name::<T>());
+        let terms: [(_, &dyn Term); 3] =
+            [("the root", &root.0), ("the type", &type_name), ("the length", &len)];
+        let arguments = call.check_root(root).map(|()| &terms[..]);
+        if size_of_val(&values[..]) <= SMALL_BYTES {
+            let payload = if call.rank() == root { cast_slice(values) } else { &[] };
+            let opened = call.open(arguments, payload, None).await?;
+            cast_slice_mut(values).copy_from_slice(opened.payload());
+        } else {
+            call.agree(arguments).await?;
+            *values = join(fill(&call, root, std::mem::take(values).into()).await?);
+        }
+        call.finish();
+        Ok(())
+    }
+
+    /// Gives every rank the `data` of `root`, whose length only the root need know. The other ranks'
+    /// `data` is not used.
+    ///
+    /// # Errors
+    ///
+    /// See [`Group`]. Ranks must agree on the root.
+    pub async fn broadcast_bytes(&mut self, root: Rank, data: impl Into<Buffer>) -> Result<Buffer> {
+        let (mut data, mut call) = (data.into(), self.call("broadcast_bytes")?);
+        let (lane, is_root) = (call.lane(), call.rank() == root);
+        let small: &[u8] = if data.len() <= SMALL_BYTES { &data } else { &[] };
+        let payload =
+            if is_root { [&data.len().to_ne_bytes(), small].concat() } else { Vec::new() };
+        let terms: [(_, &dyn Term); 1] = [("the root", &root.0)];
+        let opened = call.open(call.check_root(root).map(|()| &terms[..]), &payload, None).await?;
+        let (len, small) =
+            opened.payload().split_first_chunk().ok_or_else(|| lane.malformed(root))?;
+        match (is_root, usize::from_ne_bytes(*len)) {
+            (true, ..=SMALL_BYTES) => {}
+            (false, ..=SMALL_BYTES) => data = lane.concatenate(&[small])?.freeze(),
+            (true, len) => {
+                let piece = |start: usize| data.slice(start..len.min(start + PIECE_BYTES));
+                relay(&call, root, (0..len).step_by(PIECE_BYTES).map(piece).collect()).await?;
+            }
+            (false, len) => {
+                let pieces = fill(&call, root, lane.allocate(len)?).await?;
+                data = rejoin(pieces).expect("it is not empty").freeze();
+            }
+        }
+        call.finish();
+        Ok(data)
+    }
+}
+
+impl Call<'_> {
+    #[inline]
+    pub(super) fn check_root(&self, root: Rank) -> Result<(), String> {
+        if root.index() < self.size() {
+            return Ok(());
+        }
+        Err(format!("the root {root} is out of range: the group has {} ranks", self.size()))
+    }
+}
+
+/// Gives the pieces of `whole`, with the root's bytes in them.
+async fn fill(call: &Call<'_>, root: Rank, whole: BufferMut) -> Result<Vec<BufferMut>> {
+    let pieces = cut(whole, PIECE_BYTES).into_iter().map(BufferMut::freeze).collect();
+    relay(call, root, pieces).await?.into_iter().map(|piece| call.lane().writable(piece)).collect()
+}
+
+/// Fills each piece, except on the root, and passes it on.
+async fn relay(call: &Call<'_>, root: Rank, pieces: Vec<Buffer>) -> Result<Vec<Buffer>> {
+    let size = call.size();
+    let place = (call.rank().index() + size - root.index()) % size;
+    let rank = |place: usize| Rank(((place + root.index()) % size) as u32);
+    let parent = place.checked_sub(1).map(|before| rank(before / 2));
+    let children: &Vec<_> = &(2 * place + 1..size).take(2).map(rank).collect();
+    call.in_lanes(pieces, |lane, mut piece| async move {
+        if let Some(parent) = parent {
+            piece = lane.receive(parent, lane.writable(piece)?).await?.freeze();
+        }
+        for &child in children {
+            piece = lane.sent(child, lane.start_send(child, piece)).await?;
+        }
+        Ok(piece)
+    })
+    .await
+}

@@ -1,0 +1,190 @@
+//! The handle on which collectives are called, and the span of one call.
+
+use std::sync::Arc;
+
+use futures::future::try_join_all;
+
+use super::keeper::keep;
+use super::lane::Lane;
+use super::tree::Tree;
+use super::wires::{LANES, Wires};
+use crate::channel::{Receiver, Sender};
+use crate::comm::{Communicator, Rank, Tag};
+use crate::error::{Error, Result};
+use crate::job::Comm;
+
+/// Begins the message that gives a rank's tag, so that no other operation's passes for one.
+const GREETING: u32 = u32::from_be_bytes(*b"GRUP");
+
+/// All ranks of a [`Comm`], joined under a name for a series of collectives.
+///
+/// Every rank makes the same calls on it in the same order. Groups of different names are
+/// independent, so they can run at once, from different tasks, in any order.
+///
+/// # Errors
+///
+/// If the ranks' calls or arguments differ, or one rank's are wrong, every rank gets
+/// [`Error::Invalid`]. Nothing has changed then, and the group is still usable.
+///
+/// If a rank fails in a call, drops a call or drops the group, each rank that still needs something
+/// from it gets [`Error::Aborted`] with the cause. That ends the group, but not its `Comm`.
+///
+/// # Cancel safety
+///
+/// Dropping a call that has been polled ends the group. A vector that a call works on in place is
+/// lent to the transport, so after a drop or an [`Error::Aborted`] it is either unchanged or empty.
+pub struct Group {
+    wires: Arc<Wires>,
+    tree: Tree,
+    comm: Comm,
+}
+
+impl Group {
+    /// Joins the group called `name`, and waits until every rank has. Keep it for many calls: this
+    /// exchanges a few messages with every rank.
+    ///
+    /// # Errors
+    ///
+    /// If another rank shuts down or gives up first, or the name is being opened here already.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping it fails the group on every rank.
+    pub async fn new(comm: &Comm, name: &str) -> Result<Self> {
+        let (sender, mut receiver) = comm.channel(name)?;
+        // If the opening fails the tags stay out of use, since a peer may yet send to them.
+        let tags = exchange_tags(comm, &sender, &mut receiver).await;
+        let tags = tags.inspect_err(|error| sender.abort(&error.to_string()))?;
+        let router = comm.router();
+        let wires = Arc::new(Wires::new(name, router.shared_backend(), tags));
+        comm.spawn(keep(Arc::clone(&wires), Arc::clone(router), comm.config().long_wait));
+        let group = Self { wires, tree: Tree::flat(comm.rank(), comm.size()), comm: comm.clone() };
+        // Nobody goes on until every rank is able to tell the others of its end.
+        sender.finish()?;
+        receiver.recv().await?;
+        Ok(group)
+    }
+
+    /// The ranks' communicator.
+    pub fn comm(&self) -> &Comm {
+        &self.comm
+    }
+
+    /// Ends the group. Ranks that need more from this one get an error with `cause`.
+    pub fn abort(self, cause: &str) {
+        self.wires.abort(cause);
+    }
+
+    /// Waits until every rank has called this.
+    ///
+    /// # Errors
+    ///
+    /// See [`Group`].
+    pub async fn barrier(&mut self) -> Result<()> {
+        let mut call = self.call("barrier")?;
+        call.agree(Ok(&[])).await?;
+        call.finish();
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn call(&mut self, operation: &'static str) -> Result<Call<'_>> {
+        self.wires.begin(operation)?;
+        Ok(Call { wires: &self.wires, tree: &self.tree, operation, finished: false })
+    }
+}
+
+async fn exchange_tags(comm: &Comm, sender: &Sender, receiver: &mut Receiver) -> Result<Vec<Tag>> {
+    let greeting = [GREETING, comm.router().lend_group_tags()?.0];
+    for peer in Rank::all(comm.size()) {
+        sender.send_copy(peer, bytemuck::bytes_of(&greeting)).await?;
+    }
+    let mut tags = vec![Tag(0); comm.size()];
+    for _ in 0..comm.size() {
+        let message = receiver.recv().await?;
+        let greeting = message.as_ref().map(|message| {
+            (message.source, bytemuck::try_pod_read_unaligned::<[u32; 2]>(&message.data))
+        });
+        let Some((source, Ok([GREETING, tag]))) = greeting else {
+            return Err(Error::Invalid(
+                "a rank runs another kind of operation under this name".into(),
+            ));
+        };
+        tags[source.index()] = Tag(tag);
+    }
+    Ok(tags)
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        self.wires.abort("it has dropped the group");
+    }
+}
+
+impl std::fmt::Debug for Group {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Group").field(&self.wires.name).finish()
+    }
+}
+
+/// A call in progress. Dropping it unfinished ends the group, whose ranks are then out of step.
+pub(crate) struct Call<'a> {
+    pub(super) wires: &'a Wires,
+    pub tree: &'a Tree,
+    pub(super) operation: &'static str,
+    finished: bool,
+}
+
+impl<'a> Call<'a> {
+    pub fn rank(&self) -> Rank {
+        self.wires.rank
+    }
+
+    pub fn size(&self) -> usize {
+        self.wires.size()
+    }
+
+    /// The lane for whatever is not done piece by piece.
+    pub fn lane(&self) -> Lane<'a> {
+        Lane { wires: self.wires, number: 0 }
+    }
+
+    /// Does `work` on each item, and gives the results in order. Items are dealt to the lanes in
+    /// turn, so one travels while another is worked on.
+    pub async fn in_lanes<I, O, F: Future<Output = Result<O>>>(
+        &self,
+        items: Vec<I>,
+        work: impl Fn(Lane<'a>, I) -> F,
+    ) -> Result<Vec<O>> {
+        let (count, wires, work) = (items.len(), self.wires, &work);
+        let mut dealt: [Vec<I>; LANES] = Default::default();
+        items.into_iter().enumerate().for_each(|(index, item)| dealt[index % LANES].push(item));
+        let lanes = dealt.into_iter().enumerate().map(|(number, items)| async move {
+            let mut results = Vec::with_capacity(items.len());
+            for item in items {
+                results.push(work(Lane { wires, number }, item).await?);
+            }
+            Ok::<_, Error>(results.into_iter())
+        });
+        let lanes: Vec<_> = lanes.collect();
+        let mut results = try_join_all(lanes).await?;
+        Ok((0..count).filter_map(|index| results[index % LANES].next()).collect())
+    }
+
+    /// Notes that this rank has sent and received all that the call needs.
+    #[inline]
+    pub fn finish(&mut self) {
+        self.finished = true;
+        self.wires.note_awaited(None);
+    }
+}
+
+impl Drop for Call<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if !self.finished {
+            let how = if std::thread::panicking() { "panicked" } else { "was dropped" };
+            self.wires.abort(&format!("its {} {how} before it had finished", self.operation));
+        }
+    }
+}

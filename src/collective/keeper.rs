@@ -1,0 +1,49 @@
+//! The task that looks after a group, and frees its tags once nothing more can come on them.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use futures::future::{try_join, try_join_all};
+
+use super::wires::{NOTICES, Wires};
+use crate::channel::{GROUP_TAGS, Router};
+use crate::error::{Error, Result};
+
+pub(super) async fn keep(wires: Arc<Wires>, router: Arc<Router>, long_wait: Duration) {
+    loop {
+        tokio::select! {
+            () = wires.ended.notified() => break,
+            () = router.closing() => drop(wires.fail(Error::ShutDown)),
+            () = tokio::time::sleep(long_wait) => wires.log_long_wait(),
+        }
+    }
+    let farewells = async {
+        let sent = try_join_all(wires.take_farewells()).await.map_err(Error::from);
+        // A peer could wait for ever for the message that was lost.
+        if let Err(error @ (Error::Transport { .. } | Error::OutOfMemory { .. })) = &sent {
+            wires.backend.abort(&error.to_string());
+        }
+        sent
+    };
+    let drained = try_join_all((0..GROUP_TAGS).map(|lane| drain(&wires, lane)));
+    if try_join(farewells, drained).await.is_ok() {
+        router.return_group_tags(wires.tag(wires.rank, 0));
+    }
+}
+
+/// Discards what comes on one tag, so that its senders can finish, up to every peer's last message.
+async fn drain(wires: &Wires, lane: usize) -> Result<()> {
+    let last_messages = &wires.last_messages[lane];
+    while last_messages.load(Ordering::Relaxed) + 1 < wires.size() {
+        match wires.backend.recv_any(wires.tag(wires.rank, lane)).await.map_err(Error::from) {
+            Ok(message) if message.len == 0 || lane == NOTICES => {
+                last_messages.fetch_add(1, Ordering::Relaxed);
+            }
+            Err(closed @ (Error::ShutDown | Error::JobAborted { .. })) => return Err(closed),
+            // A message that fails to arrive is gone too.
+            _ => {}
+        }
+    }
+    Ok(())
+}

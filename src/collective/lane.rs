@@ -1,0 +1,127 @@
+//! One order of messages within a group. Any failure on it ends the group.
+
+use super::wires::Wires;
+use crate::comm::{Completion, Rank, Request};
+use crate::error::{Error, Result};
+use crate::memory::{Buffer, BufferMut};
+
+/// At most one receive from each peer may be open on a lane.
+#[derive(Clone, Copy)]
+pub(crate) struct Lane<'a> {
+    pub(super) wires: &'a Wires,
+    pub(super) number: usize,
+}
+
+impl Lane<'_> {
+    pub fn allocate(self, len: usize) -> Result<BufferMut> {
+        self.wires.backend.memory().allocate(len).map_err(|error| self.wires.fail(error))
+    }
+
+    /// A buffer that holds `parts`, one after another.
+    #[inline]
+    pub fn concatenate(self, parts: &[&[u8]]) -> Result<BufferMut> {
+        let mut whole = self.allocate(parts.iter().map(|part| part.len()).sum())?;
+        let mut rest = &mut whole[..];
+        for part in parts {
+            rest.split_off_mut(..part.len()).expect("it has room").copy_from_slice(part);
+        }
+        Ok(whole)
+    }
+
+    /// Starts a send, for [`sent`](Self::sent) to finish. `data` is not empty.
+    #[inline]
+    pub fn start_send(self, to: Rank, data: Buffer) -> Request {
+        self.wires.send(to, self.number, data)
+    }
+
+    /// Starts a receive, for [`received_fitting`](Self::received_fitting) to finish.
+    #[inline]
+    pub fn start_receive(self, from: Rank, into: BufferMut) -> Request {
+        self.wires.backend.recv(from, self.wires.tag(self.wires.rank, self.number), into)
+    }
+
+    #[inline]
+    pub async fn sent(self, to: Rank, request: Request) -> Result<Buffer> {
+        self.wires.note_awaited(Some(to));
+        Ok(request.await.map_err(|failure| self.wires.fail(failure.into()))?.buffer)
+    }
+
+    #[inline]
+    async fn received(self, from: Rank, request: Request) -> Result<Completion> {
+        self.received_fitting(from, request).await?.ok_or_else(|| self.malformed(from))
+    }
+
+    /// Gives `None` if the message was too long.
+    #[inline]
+    pub async fn received_fitting(
+        self,
+        from: Rank,
+        request: Request,
+    ) -> Result<Option<Completion>> {
+        self.wires.note_awaited(Some(from));
+        let message = match request.await.map_err(Error::from) {
+            Ok(message) => message,
+            Err(Error::TooLong { .. }) => return Ok(None),
+            Err(error) => return Err(self.fail(error)),
+        };
+        if message.len == 0 {
+            return Err(Box::pin(self.wires.peer_ended(from, self.number)).await);
+        }
+        // Once the group has ended, its keeper may have taken the message before this one.
+        self.wires.check()?;
+        Ok(Some(message))
+    }
+
+    /// The next message of `from`, of any length.
+    #[inline]
+    pub async fn receive_any(self, from: Rank) -> Result<Buffer> {
+        let tag = self.wires.tag(self.wires.rank, self.number);
+        Ok(self.received(from, self.wires.backend.recv_from(from, tag)).await?.buffer)
+    }
+
+    /// Starts to send a piece, and gives it back. An empty one does not travel.
+    pub fn send(self, to: Rank, piece: BufferMut) -> impl Future<Output = Result<BufferMut>> {
+        let started =
+            if piece.is_empty() { Err(piece) } else { Ok(self.start_send(to, piece.freeze())) };
+        async move {
+            match started {
+                Ok(request) => self.writable(self.sent(to, request).await?),
+                Err(empty) => Ok(empty),
+            }
+        }
+    }
+
+    /// Starts to fill a piece with one of the same length.
+    pub fn receive(self, from: Rank, into: BufferMut) -> impl Future<Output = Result<BufferMut>> {
+        let started = if into.is_empty() { Err(into) } else { Ok(self.start_receive(from, into)) };
+        async move {
+            let message = match started {
+                Ok(request) => self.received(from, request).await?,
+                Err(empty) => return Ok(empty),
+            };
+            if message.len != message.buffer.len() {
+                return Err(self.malformed(from));
+            }
+            self.writable(message.buffer)
+        }
+    }
+
+    /// Ends the group, over a message that cannot be right.
+    pub fn malformed(self, from: Rank) -> Error {
+        self.fail(Error::Malformed(format!("message from rank {from}: it has the wrong length")))
+    }
+
+    /// Ends the group.
+    pub fn fail(self, error: Error) -> Error {
+        self.wires.fail(error)
+    }
+
+    /// Takes back a buffer that was ours alone before its transfer.
+    #[inline]
+    pub fn writable(self, buffer: Buffer) -> Result<BufferMut> {
+        let kept = || {
+            Error::Invalid("the backend has kept a share of a finished transfer's buffer".into())
+        };
+        buffer.try_into_mut().map_err(|_| self.wires.fail(kept()))
+    }
+}

@@ -1,0 +1,155 @@
+//! A group's tags on every rank, and how the group ends.
+//!
+//! Each rank lends a group one tag per lane and one for notices. No message on a lane is empty, except
+//! a rank's last, which comes with a notice that says why. So a rank hears of an end exactly when it
+//! needs something more from that peer, and what was sent before still counts.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use crate::channel::GROUP_TAGS;
+use crate::comm::{Communicator, Rank, Request, Tag};
+use crate::error::{Error, Result};
+use crate::memory::Buffer;
+use crate::runtime::Age;
+
+/// So many pieces of one call are under way at once, each in its own order of messages.
+pub(super) const LANES: usize = GROUP_TAGS - 1;
+pub(super) const NOTICES: usize = LANES;
+
+const NOBODY: u32 = u32::MAX;
+
+pub(super) struct Wires {
+    pub name: String,
+    pub backend: Arc<dyn Communicator>,
+    pub rank: Rank,
+    /// Each rank's first tag.
+    tags: Vec<Tag>,
+    state: Mutex<State>,
+    /// For each of this rank's tags, how many peers' last messages have been received.
+    pub last_messages: [AtomicUsize; GROUP_TAGS],
+    /// The peer that was last waited for in the current call.
+    awaited: AtomicU32,
+    /// Rung when this rank's last messages have been started.
+    pub ended: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    /// What calls fail with. Once it is set, nothing more is sent.
+    end: Option<Error>,
+    farewells: Vec<Request>,
+    operation: &'static str,
+    age: Age,
+}
+
+impl Wires {
+    pub fn new(name: &str, backend: Arc<dyn Communicator>, tags: Vec<Tag>) -> Self {
+        Self {
+            name: name.into(),
+            rank: backend.rank(),
+            backend,
+            tags,
+            state: Mutex::default(),
+            last_messages: Default::default(),
+            awaited: NOBODY.into(),
+            ended: Notify::new(),
+        }
+    }
+
+    pub fn size(&self) -> usize {
+        self.tags.len()
+    }
+
+    /// The tag on which `rank` receives a lane, or the notices.
+    pub fn tag(&self, rank: Rank, lane: usize) -> Tag {
+        Tag(self.tags[rank.index()].0 + lane as u32)
+    }
+
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        self.state.lock().end.clone().map_or(Ok(()), Err)
+    }
+
+    #[inline]
+    pub fn begin(&self, operation: &'static str) -> Result<()> {
+        let mut state = self.state.lock();
+        (state.operation, state.age) = (operation, Age::default());
+        state.end.clone().map_or(Ok(()), Err)
+    }
+
+    #[inline]
+    pub fn note_awaited(&self, peer: Option<Rank>) {
+        self.awaited.store(peer.map_or(NOBODY, |peer| peer.0), Ordering::Relaxed);
+    }
+
+    #[inline]
+    pub fn send(&self, to: Rank, lane: usize, data: Buffer) -> Request {
+        debug_assert!(!data.is_empty());
+        match &self.state.lock().end {
+            None => self.backend.send(to, self.tag(to, lane), data),
+            Some(error) => Request::failed(error.clone(), Some(data)),
+        }
+    }
+
+    /// Ends the group for a cause of this rank's own.
+    pub fn abort(&self, cause: &str) {
+        self.fail(Error::Aborted {
+            name: self.name.clone(),
+            rank: self.rank.0,
+            cause: cause.into(),
+        });
+    }
+
+    /// Ends the group and tells every peer, unless it has ended. Gives the first cause.
+    #[cold]
+    pub fn fail(&self, error: Error) -> Error {
+        let mut state = self.state.lock();
+        if state.end.is_none() {
+            let notice = match &error {
+                Error::Aborted { rank, cause, .. } => (*rank, cause.clone()),
+                other => (self.rank.0, other.to_string()),
+            };
+            let notice = Buffer::from(postcard::to_stdvec(&notice).expect("a number and text"));
+            let nothing = Buffer::from("");
+            for peer in Rank::all(self.size()).filter(|&peer| peer != self.rank) {
+                state.farewells.extend((0..GROUP_TAGS).map(|lane| {
+                    let last = if lane == NOTICES { &notice } else { &nothing };
+                    self.backend.send(peer, self.tag(peer, lane), last.clone())
+                }));
+            }
+            self.note_awaited(None);
+            self.ended.notify_one();
+        }
+        state.end.get_or_insert(error).clone()
+    }
+
+    /// The error for having received the last message of `peer` on `lane`.
+    pub async fn peer_ended(&self, peer: Rank, lane: usize) -> Error {
+        self.last_messages[lane].fetch_add(1, Ordering::Relaxed);
+        let notice = self.backend.recv_from(peer, self.tag(self.rank, NOTICES)).await;
+        self.fail(notice.map_or_else(Error::from, |notice| {
+            self.last_messages[NOTICES].fetch_add(1, Ordering::Relaxed);
+            match postcard::from_bytes(notice.data()) {
+                Ok((rank, cause)) => Error::Aborted { name: self.name.clone(), rank, cause },
+                Err(_) => Error::Malformed(format!("notice from rank {peer}")),
+            }
+        }))
+    }
+
+    pub fn take_farewells(&self) -> Vec<Request> {
+        std::mem::take(&mut self.state.lock().farewells)
+    }
+
+    /// Logs, once, a call that has been waiting since the last look.
+    pub fn log_long_wait(&self) {
+        let (peer, mut state) = (self.awaited.load(Ordering::Relaxed), self.state.lock());
+        if peer != NOBODY && state.age.tick() {
+            let (rank, name, operation) = (self.rank, &self.name, state.operation);
+            tracing::warn!(%rank, operation, name, peer, "still waiting");
+        }
+    }
+}
