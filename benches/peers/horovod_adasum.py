@@ -19,8 +19,8 @@ def main() -> None:
     tensors = [tensor.clone() for tensor in inputs]
     times = []
     for _ in range(RUNS + 1):
-        for tensor, values in zip(tensors, inputs, strict=True):
-            tensor.copy_(values)
+        for number, tensor in enumerate(tensors):
+            tensor.copy_(inputs[number])
         hvd.barrier()
         start = time.perf_counter()
         handles = [
