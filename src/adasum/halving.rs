@@ -8,12 +8,12 @@
 use std::marker::PhantomData;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use futures::future::OptionFuture;
+use futures::future::try_join;
 use tracing::{Instrument, debug_span};
 
 use super::chunks::Chunk;
 use super::pair::{Blend, Products, Scales, UNSCALED};
-use crate::collective::{Call, Float, Lane, Role, Step, Tree};
+use crate::collective::{Call, Float, Lane, Role, Step, Tree, cross};
 use crate::comm::Rank;
 use crate::error::Result;
 use crate::memory::BufferMut;
@@ -77,11 +77,8 @@ impl<'a, T: Float> Halving<'a, T> {
         blends: &[Blend],
         is_mean: bool,
     ) -> Result<Crossing<Held, Chunk>> {
-        let leaving = OptionFuture::from(
-            leaves.map(|held| self.send(lane, partner, self.combine(held, blends))),
-        );
-        let mut kept = None;
-        if let Some(stays) = stays {
+        let leaving = leaves.map(|held| self.send(lane, partner, self.combine(held, blends)));
+        let staying = stays.map(|stays| async move {
             let arriving = lane.receive(partner, lane.allocate(stays.chunk.data.len())?);
             let chunk = self.combine(stays, blends);
             let theirs =
@@ -90,9 +87,9 @@ impl<'a, T: Float> Halving<'a, T> {
             if !is_mean {
                 held.products = self.products(&held, |_| UNSCALED).collect();
             }
-            kept = Some(held);
-        }
-        Ok((kept, leaving.await.transpose()?))
+            Ok(held)
+        });
+        cross(staying, leaving).await
     }
 
     /// Sends one finished chunk, and gets another.
@@ -103,18 +100,12 @@ impl<'a, T: Float> Halving<'a, T> {
         (own, given): Crossing<Held, Chunk>,
         blends: &[Blend],
     ) -> Result<Crossing<Chunk, Chunk>> {
-        let leaving = OptionFuture::from(
-            own.map(|held| self.send(lane, partner, self.combine(held, blends))),
-        );
-        let mut theirs = None;
-        if let Some(chunk) = given {
+        let leaving = own.map(|held| self.send(lane, partner, self.combine(held, blends)));
+        let arriving = given.map(|chunk| async move {
             let span = debug_span!("receive", tensor = self.name_of(&chunk));
-            theirs = Some(Chunk {
-                data: lane.receive(partner, chunk.data).instrument(span).await?,
-                ..chunk
-            });
-        }
-        Ok((leaving.await.transpose()?, theirs))
+            Ok(Chunk { data: lane.receive(partner, chunk.data).instrument(span).await?, ..chunk })
+        });
+        cross(arriving, leaving).await.map(|(theirs, own)| (own, theirs))
     }
 
     fn send<'l>(
@@ -124,7 +115,7 @@ impl<'a, T: Float> Halving<'a, T> {
         chunk: Chunk,
     ) -> impl Future<Output = Result<Chunk>> + use<'l, T> {
         let span = debug_span!("send", tensor = self.name_of(&chunk));
-        let sending = span.in_scope(|| lane.send(to, chunk.data));
+        let sending = span.in_scope(|| lane.send_users(to, chunk.data));
         let contents = chunk.contents;
         async { Ok(Chunk { data: sending.await?, contents }) }.instrument(span)
     }
@@ -197,11 +188,11 @@ impl<'a, T: Float> Halving<'a, T> {
             let sending = lane.send(step.partner, lane.concatenate(&[cast_slice(&sums)])?);
             let span = debug_span!("sum products", tensor = self.names.join(", "));
             let room = lane.allocate(size_of_val(&sums[..]))?;
-            let theirs = lane.receive(step.partner, room).instrument(span).await?;
+            let (theirs, _) =
+                try_join(lane.receive(step.partner, room), sending).instrument(span).await?;
             for (sum, &more) in sums.iter_mut().zip(cast_slice::<_, Products>(&theirs)) {
                 *sum += if level + 1 == steps.len() { more.mirrored() } else { more };
             }
-            sending.await?;
         }
         Ok(sums)
     }

@@ -47,9 +47,9 @@ impl Adasum {
     /// The least that [`chunk_bytes`](Self::chunk_bytes) takes.
     pub const MIN_CHUNK_BYTES: usize = 64;
 
-    /// Over all ranks alike, in chunks of 256 KiB.
+    /// Over all ranks alike, in chunks of 512 KiB.
     pub fn new() -> Self {
-        Self { chunk_bytes: 256 << 10, hierarchical: false }
+        Self { chunk_bytes: 512 << 10, hierarchical: false }
     }
 
     /// The most that travels as one message. A few chunks should fit a core's cache. The size
@@ -66,7 +66,8 @@ impl Adasum {
     }
 
     /// Replaces each named tensor by its Adasum over all ranks. Every rank gets the same bits. An
-    /// infinity or a NaN on any rank makes that tensor NaN on all, and leaves the others alone.
+    /// infinity or a NaN on any rank leaves that value not finite on all ranks. It can spread through
+    /// its tensor, but to no other.
     ///
     /// # Errors
     ///

@@ -1,6 +1,7 @@
 //! A box cut into equal bricks, and the swaps that LAMMPS would make for it.
 
 use bytemuck::cast_slice;
+use futures::future::try_join;
 
 use super::swaps::{Swap, Swaps};
 use crate::collective::{Group, Term};
@@ -133,10 +134,9 @@ impl Bricks {
                     let sent: Vec<_> =
                         [[0.0; 3]].into_iter().chain(swap.send.iter().map(shifted)).collect();
                     let sending = lane.send(swap.to, sent.into());
-                    let arrived = lane.receive_any(swap.from).await?;
+                    let (arrived, _) = try_join(lane.receive_any(swap.from), sending).await?;
                     swap.receive = arrived.len() / size_of::<[f64; 3]>() - 1;
                     rows.extend_from_slice(&cast_slice(&arrived)[1..]);
-                    sending.await?;
                     swaps.push(swap);
                 }
                 candidates = candidates.end..rows.len();

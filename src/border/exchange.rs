@@ -4,12 +4,13 @@
 //! that disagree always find out, and no rank runs more than one exchange ahead.
 
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+use futures::future::try_join;
 
 use super::plan::{Neighbour, Plan};
 use super::rows::{self, Pick, Value};
 use super::swaps::Swaps;
 use crate::collective::{Call, Group, Lane};
-use crate::comm::{Rank, Request};
+use crate::comm::Request;
 use crate::error::{Error, Result};
 use crate::job::Comm;
 use crate::memory::{Buffer, BufferMut};
@@ -31,14 +32,13 @@ use crate::memory::{Buffer, BufferMut};
 pub struct Border {
     group: Group,
     plan: Plan,
-    /// One for each neighbour.
-    links: Vec<Link>,
+    links: Links,
 }
 
-#[derive(Default)]
-struct Link {
-    outgoing: Message,
-    incoming: Message,
+/// One message of each kind for each neighbour.
+struct Links {
+    outgoing: Vec<Message>,
+    incoming: Vec<Message>,
 }
 
 /// A buffer that is cut to each message's length, and made whole again.
@@ -74,7 +74,8 @@ impl Border {
     pub async fn new(comm: &Comm, name: &str, swaps: &Swaps) -> Result<Self> {
         let mut group = Group::new(comm, name).await?;
         let plan = Plan::new(&mut group, swaps).await?;
-        let links = plan.neighbours.iter().map(|_| Link::default()).collect();
+        let messages = || plan.neighbours.iter().map(|_| Message::default()).collect();
+        let links = Links { outgoing: messages(), incoming: messages() };
         Ok(Self { group, plan, links })
     }
 
@@ -223,7 +224,7 @@ impl<T: Value> Reverse<'_, T> {
 struct Exchange<'a, T> {
     call: Call<'a>,
     plan: &'a Plan,
-    links: &'a mut [Link],
+    links: &'a mut Links,
     header: Header,
     values: std::marker::PhantomData<T>,
 }
@@ -246,75 +247,84 @@ impl<T: Value> Exchange<'_, T> {
         Err(self.call.lane().fail(Error::Invalid(cause)))
     }
 
-    /// The lengths of the message to a neighbour, and of the one from it.
-    fn lens(&self, neighbour: &Neighbour) -> [usize; 2] {
-        let (ours, theirs) = (neighbour.rows.len(), neighbour.images.len());
-        let rows = if self.header.is_reverse == 0 { [ours, theirs] } else { [theirs, ours] };
-        rows.map(|rows| HEADER + rows * self.width() * size_of::<T>())
-    }
-
     fn start(&mut self, mut pack: impl FnMut(&Neighbour, &mut [T])) -> Result<()> {
-        let lane = self.call.lane();
-        for (index, neighbour) in self.plan.neighbours.iter().enumerate() {
-            let ([out, into], link) = (self.lens(neighbour), &mut self.links[index]);
+        let (lane, Links { outgoing, incoming }) = (self.call.lane(), &mut *self.links);
+        for ((neighbour, outgoing), incoming) in
+            self.plan.neighbours.iter().zip(outgoing).zip(incoming)
+        {
+            let [out, into] = self.header.lens(neighbour);
             // Either direction fits both buffers.
             let room = out.max(into).max(LEAST_ROOM);
-            let mut packed = link.outgoing.take(lane, out, room)?;
+            let mut packed = outgoing.take(lane, out, room)?;
             packed[..HEADER].fill(0);
             packed[..size_of::<Header>()].copy_from_slice(bytemuck::bytes_of(&self.header));
             pack(neighbour, cast_slice_mut(&mut packed[HEADER..]));
-            link.outgoing.transfer = Some(lane.start_send(neighbour.rank, packed.freeze()));
-            let room = link.incoming.take(lane, room, room)?;
-            link.incoming.transfer = Some(lane.start_receive(neighbour.rank, room));
+            outgoing.transfer = Some(lane.start_send(neighbour.rank, packed.freeze()));
+            let room = incoming.take(lane, room, room)?;
+            incoming.transfer = Some(lane.start_receive(neighbour.rank, room));
         }
         Ok(())
     }
 
     async fn finish(mut self, mut unpack: impl FnMut(&Neighbour, &[T])) -> Result<()> {
-        let lane = self.call.lane();
-        for (index, neighbour) in self.plan.neighbours.iter().enumerate() {
-            let transfer = self.links[index].incoming.transfer.take().expect("it was started");
-            let arrived = lane.received_fitting(neighbour.rank, transfer).await?;
-            let theirs =
-                arrived.as_ref().and_then(|arrived| arrived.data().get(..size_of::<Header>()));
-            let theirs = theirs.map(bytemuck::pod_read_unaligned::<Header>);
-            let Some(arrived) = arrived.filter(|arrived| {
-                theirs == Some(self.header) && arrived.len == self.lens(neighbour)[1]
-            }) else {
-                return Err(lane.fail(self.disagreement(neighbour.rank, theirs)));
-            };
-            unpack(neighbour, cast_slice(&arrived.data()[HEADER..]));
-            self.links[index].incoming.put_back(lane, arrived.buffer)?;
-        }
-        for (neighbour, link) in self.plan.neighbours.iter().zip(self.links.iter_mut()) {
-            let transfer = link.outgoing.transfer.take().expect("it was started");
-            link.outgoing.put_back(lane, lane.sent(neighbour.rank, transfer).await?)?;
-        }
+        let (lane, rank, header, neighbours) =
+            (self.call.lane(), self.call.rank(), self.header, &self.plan.neighbours);
+        let Links { outgoing, incoming } = &mut *self.links;
+        let receiving = async {
+            for (neighbour, incoming) in neighbours.iter().zip(incoming) {
+                let transfer = incoming.transfer.take().expect("it was started");
+                let arrived = lane.received_fitting(neighbour.rank, transfer).await?;
+                let theirs =
+                    arrived.as_ref().and_then(|arrived| arrived.data().get(..size_of::<Header>()));
+                let theirs = theirs.map(bytemuck::pod_read_unaligned::<Header>);
+                let Some(arrived) = arrived.filter(|arrived| {
+                    theirs == Some(header) && arrived.len == header.lens(neighbour)[1]
+                }) else {
+                    let theirs =
+                        theirs.map_or("one of larger rows".into(), |theirs| theirs.to_string());
+                    let cause =
+                        format!("rank {rank} makes {header}, and rank {} {theirs}", neighbour.rank);
+                    return Err(lane.fail(Error::Invalid(cause)));
+                };
+                unpack(neighbour, cast_slice(&arrived.data()[HEADER..]));
+                incoming.put_back(lane, arrived.buffer)?;
+            }
+            Ok(())
+        };
+        let sending = async {
+            for (neighbour, outgoing) in neighbours.iter().zip(outgoing) {
+                let transfer = outgoing.transfer.take().expect("it was started");
+                outgoing.put_back(lane, lane.sent(neighbour.rank, transfer).await?)?;
+            }
+            Ok(())
+        };
+        try_join(receiving, sending).await?;
         self.call.finish();
         Ok(())
-    }
-
-    fn disagreement(&self, peer: Rank, theirs: Option<Header>) -> Error {
-        let describe = |header: Header| {
-            let direction = if header.is_reverse == 0 { "forward" } else { "reverse" };
-            format!(
-                "a {direction} exchange of {} f{} per row",
-                header.width,
-                8 * header.value_bytes
-            )
-        };
-        let (rank, ours) = (self.call.rank(), describe(self.header));
-        let theirs = theirs.map_or("one of larger rows".into(), describe);
-        Error::Invalid(format!("rank {rank} makes {ours}, and rank {peer} {theirs}"))
     }
 }
 
 impl<T> Drop for Exchange<'_, T> {
     /// Open receives would take the neighbours' last messages from the group's keeper.
     fn drop(&mut self) {
-        for link in self.links.iter_mut() {
-            (link.outgoing.transfer, link.incoming.transfer) = (None, None);
-        }
+        let Links { outgoing, incoming } = &mut *self.links;
+        outgoing.iter_mut().chain(incoming).for_each(|message| message.transfer = None);
+    }
+}
+
+impl Header {
+    /// The lengths of the message to a neighbour, and of the one from it.
+    fn lens(&self, neighbour: &Neighbour) -> [usize; 2] {
+        let (ours, theirs) = (neighbour.rows.len(), neighbour.images.len());
+        let rows = if self.is_reverse == 0 { [ours, theirs] } else { [theirs, ours] };
+        rows.map(|rows| HEADER + rows * self.width as usize * self.value_bytes as usize)
+    }
+}
+
+impl std::fmt::Display for Header {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let direction = if self.is_reverse == 0 { "forward" } else { "reverse" };
+        write!(f, "a {direction} exchange of {} f{} per row", self.width, 8 * self.value_bytes)
     }
 }
 
@@ -336,7 +346,7 @@ impl Message {
 
 impl std::fmt::Debug for Border {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let (local, rows, neighbours) = (self.local(), self.rows(), self.links.len());
+        let (local, rows, neighbours) = (self.local(), self.rows(), self.plan.neighbours.len());
         write!(f, "Border({local} of {rows} rows are local, {neighbours} neighbours)")
     }
 }

@@ -5,10 +5,11 @@
 use std::collections::BTreeMap;
 
 use bytemuck::{Pod, Zeroable, cast_slice};
+use futures::future::try_join;
 
 use super::rows::Images;
 use super::swaps::{Swaps, check_matching};
-use crate::collective::{Group, Lane, Term};
+use crate::collective::{Group, Term};
 use crate::comm::{Communicator, Rank};
 use crate::error::{Error, Result};
 
@@ -108,20 +109,10 @@ async fn trace(group: &mut Group, swaps: &Swaps) -> Result<Vec<Origin>> {
         };
         let sent: Vec<_> = swap.send.iter().map(origin).collect();
         let sending = lane.send(swap.to, sent.into());
-        receive(lane, swap.from, swap.receive, &mut origins).await?;
-        sending.await?;
+        let room = lane.allocate(swap.receive * size_of::<Origin>())?;
+        let (arrived, _) = try_join(lane.receive(swap.from, room), sending).await?;
+        origins.extend_from_slice(cast_slice(&arrived));
     }
     call.finish();
     Ok(origins)
-}
-
-async fn receive(
-    lane: Lane<'_>,
-    from: Rank,
-    count: usize,
-    origins: &mut Vec<Origin>,
-) -> Result<()> {
-    let arrived = lane.receive(from, lane.allocate(count * size_of::<Origin>())?).await?;
-    origins.extend_from_slice(cast_slice(&arrived));
-    Ok(())
 }

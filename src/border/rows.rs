@@ -1,8 +1,10 @@
 //! Copying and adding rows. Each is read once, however many images it has.
 
-use std::ops::AddAssign;
+use std::ops::{AddAssign, Range};
 
 use bytemuck::Pod;
+
+use crate::memory::prefetch;
 
 /// `f32` or `f64`.
 pub trait Value: Sealed {}
@@ -32,9 +34,10 @@ impl Images {
     }
 
     #[inline(always)]
-    fn iter(&self) -> impl Iterator<Item = &[u32]> {
-        let mut rest = &self.ghosts[..];
-        self.counts.iter().map_while(move |&count| rest.split_off(..count as usize))
+    fn runs(&self) -> impl Iterator<Item = Range<usize>> {
+        self.counts
+            .iter()
+            .scan(0, |end, &count| Some(std::mem::replace(end, *end + count as usize)..*end))
     }
 }
 
@@ -45,7 +48,12 @@ pub(super) enum Pick<'a> {
     InTurn,
 }
 
-impl Pick<'_> {
+impl<'a> Pick<'a> {
+    #[inline(always)]
+    fn rows(self) -> &'a [u32] {
+        if let Self::Rows(rows) = self { rows } else { &[] }
+    }
+
     #[inline(always)]
     fn get(self, index: usize) -> u32 {
         match self {
@@ -63,6 +71,22 @@ fn row<T>(table: &[T], number: u32, width: usize) -> &[T] {
 #[inline(always)]
 fn row_mut<T>(table: &mut [T], number: u32, width: usize) -> &mut [T] {
     &mut table[number as usize * width..][..width]
+}
+
+/// Fetches a row that is soon needed. The CPU cannot guess which, and learns a row's run too late.
+#[inline(always)]
+fn look_ahead<T>(table: &[T], numbers: &[u32], index: usize, width: usize) {
+    const ROWS_AHEAD: usize = 4;
+    const MOST_BYTES: usize = 1024;
+    let bytes = width * size_of::<T>();
+    if bytes >= 64
+        && let Some(&number) = numbers.get(index + ROWS_AHEAD)
+    {
+        let start = table.as_ptr().cast::<u8>().wrapping_add(number as usize * bytes);
+        (0..=bytes.min(MOST_BYTES))
+            .step_by(64)
+            .for_each(|offset| prefetch(start.wrapping_add(offset)));
+    }
 }
 
 #[inline(always)]
@@ -91,7 +115,8 @@ macro_rules! kernel {
 kernel! {
     /// Copies `rows` of `local` to `packed`, one after another.
     fn pack(local: &[T], rows: &[u32], packed: &mut [T]; width) {
-        for (&number, packed) in rows.iter().zip(packed.chunks_exact_mut(width)) {
+        for (index, (&number, packed)) in rows.iter().zip(packed.chunks_exact_mut(width)).enumerate() {
+            look_ahead(local, rows, index, width);
             packed.copy_from_slice(row(local, number, width));
         }
     }
@@ -100,7 +125,8 @@ kernel! {
 kernel! {
     /// Adds each row of `packed` to its one of `rows`.
     fn add_packed(packed: &[T], rows: &[u32], local: &mut [T]; width) {
-        for (&number, packed) in rows.iter().zip(packed.chunks_exact(width)) {
+        for (index, (&number, packed)) in rows.iter().zip(packed.chunks_exact(width)).enumerate() {
+            look_ahead(local, rows, index, width);
             add(row_mut(local, number, width), packed);
         }
     }
@@ -109,9 +135,12 @@ kernel! {
 kernel! {
     /// Copies each picked row of `source` to its images.
     fn spread(source: &[T], pick: Pick<'_>, images: &Images, ghosts: &mut [T]; width) {
-        for (index, images) in images.iter().enumerate() {
+        for (index, run) in images.runs().enumerate() {
+            look_ahead(source, pick.rows(), index, width);
             let source = row(source, pick.get(index), width);
-            for &ghost in images {
+            for image in run {
+                look_ahead(ghosts, &images.ghosts, image, width);
+                let ghost = images.ghosts[image];
                 row_mut(ghosts, ghost, width).copy_from_slice(source);
             }
         }
@@ -122,10 +151,12 @@ kernel! {
     /// Adds the images of each row to it, and zeroes them. Rows that are taken in turn start from
     /// their first image.
     fn collect(ghosts: &mut [T], images: &Images, pick: Pick<'_>, sums: &mut [T]; width) {
-        for (index, images) in images.iter().enumerate() {
+        for (index, run) in images.runs().enumerate() {
+            look_ahead(sums, pick.rows(), index, width);
             let sum = row_mut(sums, pick.get(index), width);
-            for (nth, &ghost) in images.iter().enumerate() {
-                let ghost = row_mut(ghosts, ghost, width);
+            for (nth, image) in run.enumerate() {
+                look_ahead(ghosts, &images.ghosts, image, width);
+                let ghost = row_mut(ghosts, images.ghosts[image], width);
                 if nth == 0 && matches!(pick, Pick::InTurn) {
                     sum.copy_from_slice(ghost);
                 } else {

@@ -6,6 +6,7 @@
 use std::any::type_name;
 
 use bytemuck::{Pod, cast_slice};
+use futures::future::try_join;
 
 use super::group::{Call, Group};
 use super::lane::Lane;
@@ -74,11 +75,9 @@ impl Group {
         let sending: Vec<_> =
             outgoing.drain(1..).map(|(peer, part)| lane.send(peer, part)).collect();
         shares[rank.index()] = Share::Here(&outgoing[0].1);
-        let counts = receive(lane, &shares, received).await?;
-        let mut back: Vec<_> = outgoing.into_iter().map(|(_, own)| own).collect();
-        for part in sending {
-            back.push(part.await?);
-        }
+        let (counts, mut back) =
+            try_join(receive(lane, &shares, received), in_turn(sending)).await?;
+        back.extend(outgoing.into_iter().map(|(_, own)| own));
         *values = join(back);
         call.finish();
         Ok(counts)
@@ -105,19 +104,30 @@ async fn learn_shares<'a>(
     let (lane, rank, size) = (call.lane(), call.rank(), call.size());
     let peers = Rank::all(size).zip(untold.into_iter().flatten()).filter(|(peer, _)| *peer != rank);
     let telling: Vec<_> = peers.map(|(peer, &len)| lane.send(peer, vec![len].into())).collect();
-    let mut shares = Vec::with_capacity(size);
-    for (source, small) in Rank::all(size).zip(opened) {
-        let share = match small.len() {
-            0 if source == rank => Some(Share::Coming(0)),
-            0 => words(&lane.receive_any(source).await?).next().map(Share::Coming),
-            _ => share_of(rank, size, small).map(Share::Here),
-        };
-        shares.push(share.ok_or_else(|| lane.malformed(source))?);
+    let learning = async {
+        let mut shares = Vec::with_capacity(size);
+        for (source, small) in Rank::all(size).zip(opened) {
+            let share = match small.len() {
+                0 if source == rank => Some(Share::Coming(0)),
+                0 => words(&lane.receive_any(source).await?).next().map(Share::Coming),
+                _ => share_of(rank, size, small).map(Share::Here),
+            };
+            shares.push(share.ok_or_else(|| lane.malformed(source))?);
+        }
+        Ok(shares)
+    };
+    Ok(try_join(learning, in_turn(telling)).await?.0)
+}
+
+/// Awaits transfers that have all been started.
+async fn in_turn(
+    transfers: Vec<impl Future<Output = Result<BufferMut>>>,
+) -> Result<Vec<BufferMut>> {
+    let mut buffers = Vec::with_capacity(transfers.len());
+    for transfer in transfers {
+        buffers.push(transfer.await?);
     }
-    for told in telling {
-        told.await?;
-    }
-    Ok(shares)
+    Ok(buffers)
 }
 
 fn words(bytes: &[u8]) -> impl Iterator<Item = usize> {
@@ -154,9 +164,7 @@ async fn receive<T: Pod + Send + Sync>(
                 Share::Coming(_) => arriving.push(lane.receive(source, place)),
             }
         }
-        for place in arriving {
-            filled.push(place.await?);
-        }
+        filled.extend(in_turn(arriving).await?);
         *received = join(filled);
     }
     Ok(counts)

@@ -101,7 +101,10 @@ async fn relay(call: &Call<'_>, root: Rank, pieces: Vec<Buffer>) -> Result<Vec<B
             piece = lane.receive(parent, lane.writable(piece)?).await?.freeze();
         }
         for &child in children {
-            piece = lane.sent(child, lane.start_send(child, piece)).await?;
+            match lane.faster_copy(child, &piece) {
+                Some(copy) => drop(lane.send(child, copy).await?),
+                None => piece = lane.sent(child, lane.start_send(child, piece)).await?,
+            }
         }
         Ok(piece)
     })

@@ -4,12 +4,12 @@ use std::any::type_name;
 use std::ops::Range;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use futures::future::OptionFuture;
+
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::group::{Call, Group};
-use super::lane::Lane;
+use super::lane::{Lane, cross};
 use super::opening::SMALL_BYTES;
 use super::pieces::{PIECE_BYTES, cut, join, parts};
 use super::terms::Term;
@@ -198,11 +198,9 @@ async fn ring(
     let [next, previous] = [behind(size - 1), behind(1)].map(|rank| Rank(rank as u32));
     for distance in 1..size {
         let (out, into) = (behind(distance - 1), behind(distance));
-        let sending = OptionFuture::from(pieces[out].take().map(|piece| lane.send(next, piece)));
-        if let Some(piece) = pieces[into].take() {
-            pieces[into] = Some(lane.receive(previous, piece).await?);
-        }
-        pieces[out] = sending.await.transpose()?;
+        let sending = pieces[out].take().map(|piece| lane.send_users(next, piece));
+        let receiving = pieces[into].take().map(|piece| lane.receive(previous, piece));
+        (pieces[into], pieces[out]) = cross(receiving, sending).await?;
     }
     Ok(pieces)
 }

@@ -32,10 +32,10 @@ pub(super) async fn keep(wires: Arc<Wires>, router: Arc<Router>, long_wait: Dura
     }
 }
 
-/// Discards what comes on one tag, so that its senders can finish, up to every peer's last message.
+/// Discards what comes on one tag, so that its senders can finish, up to every rank's last message.
 async fn drain(wires: &Wires, lane: usize) -> Result<()> {
     let last_messages = &wires.last_messages[lane];
-    while last_messages.load(Ordering::Relaxed) + 1 < wires.size() {
+    while last_messages.load(Ordering::Relaxed) < wires.size() {
         match wires.backend.recv_any(wires.tag(wires.rank, lane)).await.map_err(Error::from) {
             Ok(message) if message.len == 0 || lane == NOTICES => {
                 last_messages.fetch_add(1, Ordering::Relaxed);

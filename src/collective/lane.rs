@@ -1,11 +1,18 @@
 //! One order of messages within a group. Any failure on it ends the group.
 
+use futures::FutureExt;
+use futures::future::{OptionFuture, try_join};
+
 use super::wires::Wires;
 use crate::comm::{Completion, Rank, Request};
 use crate::error::{Error, Result};
 use crate::memory::{Buffer, BufferMut};
 
-/// At most one receive from each peer may be open on a lane.
+/// A shorter piece has few pages, and a longer one does not stay in the cache.
+const COPIED_BYTES: std::ops::RangeInclusive<usize> = 16 << 10..=2 << 20;
+
+/// At most one receive from each peer may be open on a lane. While a rank waits for one it must also
+/// poll its sends, or two ranks whose sends have failed would wait for each other.
 #[derive(Clone, Copy)]
 pub(crate) struct Lane<'a> {
     pub(super) wires: &'a Wires,
@@ -59,6 +66,8 @@ impl Lane<'_> {
         request: Request,
     ) -> Result<Option<Completion>> {
         self.wires.note_awaited(Some(from));
+        // Once the group has ended, its keeper takes whatever no receive is already waiting for.
+        self.wires.check()?;
         let message = match request.await.map_err(Error::from) {
             Ok(message) => message,
             Err(Error::TooLong { .. }) => return Ok(None),
@@ -67,7 +76,7 @@ impl Lane<'_> {
         if message.len == 0 {
             return Err(Box::pin(self.wires.peer_ended(from, self.number)).await);
         }
-        // Once the group has ended, its keeper may have taken the message before this one.
+        // It may have ended meanwhile, so that this is not the message that was next.
         self.wires.check()?;
         Ok(Some(message))
     }
@@ -89,6 +98,25 @@ impl Lane<'_> {
                 Err(empty) => Ok(empty),
             }
         }
+    }
+
+    /// The same for a piece of the user's memory, or for a copy of it where that travels faster.
+    pub fn send_users(self, to: Rank, piece: BufferMut) -> impl Future<Output = Result<BufferMut>> {
+        let copy = self.faster_copy(to, &piece);
+        let (sending, kept) = match copy {
+            Some(copy) => (self.send(to, copy), Some(piece)),
+            None => (self.send(to, piece), None),
+        };
+        async move { sending.await.map(|sent| kept.unwrap_or(sent)) }
+    }
+
+    /// A copy of the user's `piece`, if it is worth making and there is memory for it.
+    pub(super) fn faster_copy(self, to: Rank, piece: &[u8]) -> Option<BufferMut> {
+        let backend = &self.wires.backend;
+        let is_worth_it = COPIED_BYTES.contains(&piece.len()) && backend.prefers_own_memory(to);
+        let mut copy = is_worth_it.then(|| backend.memory().allocate(piece.len()))?.ok()?;
+        copy.copy_from_slice(piece);
+        Some(copy)
     }
 
     /// Starts to fill a piece with one of the same length.
@@ -124,4 +152,13 @@ impl Lane<'_> {
         };
         buffer.try_into_mut().map_err(|_| self.wires.fail(kept()))
     }
+}
+
+/// Awaits a receive and a send together, either of which there may not be.
+pub(crate) async fn cross<R, S>(
+    receiving: Option<impl Future<Output = Result<R>>>,
+    sending: Option<impl Future<Output = Result<S>>>,
+) -> Result<(Option<R>, Option<S>)> {
+    let receiving = OptionFuture::from(receiving).map(Option::transpose);
+    try_join(receiving, OptionFuture::from(sending).map(Option::transpose)).await
 }

@@ -36,7 +36,7 @@ pub use float::Float;
 pub(crate) use float::{Widen, zip};
 pub(crate) use group::Call;
 pub use group::Group;
-pub(crate) use lane::Lane;
+pub(crate) use lane::{Lane, cross};
 pub(crate) use pieces::{cut, join};
 pub use reduction::{Max, Mean, Min, Reduction, Sum};
 pub(crate) use terms::{Term, Terms};

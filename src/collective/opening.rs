@@ -4,6 +4,7 @@
 //! then know of it, and go round once more to learn the details.
 
 use bytemuck::{Pod, Zeroable};
+use futures::future::try_join;
 
 use super::group::Call;
 use super::terms::{Term, Terms, digest};
@@ -89,8 +90,9 @@ impl Call<'_> {
                 (held, lane.receive_any(partner).await?)
             } else {
                 let sending = lane.start_send(partner, held.freeze());
-                let theirs = lane.receive_any(partner).await?;
-                (lane.writable(lane.sent(partner, sending).await?)?, theirs)
+                let (theirs, own) =
+                    try_join(lane.receive_any(partner), lane.sent(partner, sending)).await?;
+                (lane.writable(own)?, theirs)
             };
             let (Some(own_header), Some(their_header)) = (held.get(..HEADER), theirs.get(..HEADER))
             else {

@@ -3,6 +3,7 @@
 use std::any::type_name;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use futures::future::try_join;
 
 use super::group::{Call, Group};
 use super::lane::Lane;
@@ -117,30 +118,30 @@ async fn halve_and_double(
 ) -> Result<BufferMut> {
     let mut given = Vec::new();
     for step @ &Step { partner, role, first, .. } in steps {
-        if role == Role::Give {
-            held = lane.send(partner, held).await?;
-            break;
-        }
-        let giving = (role == Role::Swap).then(|| {
-            let back = held.split_off(held.len() / width / 2 * width);
-            lane.send(partner, if first { back } else { std::mem::replace(&mut held, back) })
-        });
-        let theirs = lane.receive(partner, lane.allocate(held.len())?).await?;
-        combine(&mut held, &theirs, step);
-        drop(theirs);
-        if let Some(giving) = giving {
-            given.push(giving.await?);
+        let absorb = async |held: &mut BufferMut| {
+            let theirs = lane.receive(partner, lane.allocate(held.len())?).await?;
+            combine(held, &theirs, step);
+            Ok(())
+        };
+        match role {
+            Role::Give => held = lane.send_users(partner, held).await?,
+            Role::Keep => absorb(&mut held).await?,
+            Role::Swap => {
+                let back = held.split_off(held.len() / width / 2 * width);
+                let half = if first { back } else { std::mem::replace(&mut held, back) };
+                let giving = lane.send_users(partner, half);
+                given.push(try_join(absorb(&mut held), giving).await?.1);
+            }
         }
     }
     for &Step { partner, role, first, .. } in steps.iter().rev() {
         held = match role {
             Role::Give => lane.receive(partner, held).await?,
-            Role::Keep => lane.send(partner, held).await?,
+            Role::Keep => lane.send_users(partner, held).await?,
             Role::Swap => {
-                let sending = lane.send(partner, held);
-                let theirs =
-                    lane.receive(partner, given.pop().expect("a half for each swap")).await?;
-                let own = sending.await?;
+                let sending = lane.send_users(partner, held);
+                let half = given.pop().expect("a half for each swap");
+                let (theirs, own) = try_join(lane.receive(partner, half), sending).await?;
                 let (mut front, back) = if first { (own, theirs) } else { (theirs, own) };
                 front.unsplit(back).expect("the halves of one piece");
                 front
@@ -184,7 +185,7 @@ impl Route {
         };
         match partial {
             Some(partial) => drop(lane.send(next, partial).await?),
-            None => own = lane.send(next, own).await?,
+            None => own = lane.send_users(next, own).await?,
         }
         if is_root { lane.receive(self.last, own).await } else { Ok(own) }
     }

@@ -29,7 +29,7 @@ pub(super) struct Wires {
     /// Each rank's first tag.
     tags: Vec<Tag>,
     state: Mutex<State>,
-    /// For each of this rank's tags, how many peers' last messages have been received.
+    /// For each of this rank's tags, how many ranks' last messages have been received.
     pub last_messages: [AtomicUsize; GROUP_TAGS],
     /// The peer that was last waited for in the current call.
     awaited: AtomicU32,
@@ -115,7 +115,8 @@ impl Wires {
             };
             let notice = Buffer::from(postcard::to_stdvec(&notice).expect("a number and text"));
             let nothing = Buffer::from("");
-            for peer in Rank::all(self.size()).filter(|&peer| peer != self.rank) {
+            // This rank too, since it may have sent to itself.
+            for peer in Rank::all(self.size()) {
                 state.farewells.extend((0..GROUP_TAGS).map(|lane| {
                     let last = if lane == NOTICES { &notice } else { &nothing };
                     self.backend.send(peer, self.tag(peer, lane), last.clone())
@@ -130,8 +131,11 @@ impl Wires {
     /// The error for having received the last message of `peer` on `lane`.
     pub async fn peer_ended(&self, peer: Rank, lane: usize) -> Error {
         self.last_messages[lane].fetch_add(1, Ordering::Relaxed);
-        let notice = self.backend.recv_from(peer, self.tag(self.rank, NOTICES)).await;
-        self.fail(notice.map_or_else(Error::from, |notice| {
+        let notice = self.backend.recv_from(peer, self.tag(self.rank, NOTICES));
+        if let Err(error) = self.check() {
+            return error;
+        }
+        self.fail(notice.await.map_or_else(Error::from, |notice| {
             self.last_messages[NOTICES].fetch_add(1, Ordering::Relaxed);
             match postcard::from_bytes(notice.data()) {
                 Ok((rank, cause)) => Error::Aborted { name: self.name.clone(), rank, cause },

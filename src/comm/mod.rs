@@ -144,6 +144,12 @@ pub trait Communicator: Send + Sync + 'static {
     /// every transfer of every rank fails with [`Error::JobAborted`].
     fn abort(&self, cause: &str);
 
+    /// Whether a large message to `peer` gets there sooner if it is first copied into
+    /// [`memory`](Self::memory), in pieces that fit the cache. Collectives then do that.
+    fn prefers_own_memory(&self, _peer: Rank) -> bool {
+        false
+    }
+
     /// Logs each transfer that a task has been waiting for since the call before, once. A
     /// [`Comm`](crate::Comm) calls this every [`long_wait`](crate::Config::long_wait).
     fn log_long_waits(&self) {}

@@ -1,5 +1,6 @@
 //! The writing side of a frame shuffle.
 
+use std::panic::resume_unwind;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use arrow_buffer::ScalarBuffer;
 use arrow_schema::SchemaRef;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
-use tokio::sync::RwLock;
+use tokio::sync::Semaphore;
 
 use super::backlog::{Backlog, Rows, SlabLimits};
 use super::chunk;
@@ -50,8 +51,10 @@ struct Shared {
     partitions: usize,
     limits: SlabLimits,
     state: Mutex<State>,
-    /// Held for reading from when a slab leaves its backlog until its chunks are inserted.
-    splitting: Arc<RwLock<()>>,
+    /// A permit is held from the wait for room for a slab until its chunks are inserted.
+    splitting: Arc<Semaphore>,
+    /// How many there are. Their slabs together fit the memory for splitting.
+    splitters: usize,
 }
 
 #[derive(Default)]
@@ -78,8 +81,8 @@ impl FrameInserter {
         routing: Routing,
         partitions: usize,
     ) -> Self {
-        let limits =
-            SlabLimits::new(partitions, input.splitting_memory() / comm.cores().rank.min(8));
+        let splitters = comm.cores().rank;
+        let limits = SlabLimits::new(partitions, input.splitting_memory() / splitters.min(8));
         let shared = Shared {
             name,
             comm: comm.clone(),
@@ -89,7 +92,8 @@ impl FrameInserter {
             partitions,
             limits,
             state: Mutex::default(),
-            splitting: Arc::default(),
+            splitting: Arc::new(Semaphore::new(splitters)),
+            splitters,
         };
         Self { shared: Arc::new(shared), sequence: 0 }
     }
@@ -171,7 +175,7 @@ impl FrameInserter {
         for sequence in sequences {
             self.shared.drain(sequence, Drain::All).await?;
         }
-        let _all_inserted = self.shared.splitting.write().await;
+        let _all_inserted = self.shared.splitting.acquire_many(self.shared.splitters as u32).await;
         self.shared.input.clone().finish().await
     }
 
@@ -207,7 +211,7 @@ impl FrameInserter {
             backlog.slabs(shared.limits)
         };
         // A large batch gets the rank's other cores too.
-        for _ in 1..slabs.min(shared.comm.cores().rank) {
+        for _ in 1..slabs.min(shared.splitters) {
             let shared = Arc::clone(shared);
             self.shared
                 .comm
@@ -233,12 +237,12 @@ impl Shared {
             Drain::All => !backlog.is_empty(),
         };
         while self.state.lock().backlogs.get(&sequence).is_some_and(due) {
+            let splitting = Arc::clone(&self.splitting).acquire_owned().await;
             match self.input.room_for_all().await {
                 // Another task's `finish` has inserted the backlog meanwhile.
                 Err(Error::Finished { .. }) => break,
                 room => room?,
             }
-            let splitting = Arc::clone(&self.splitting).read_owned().await;
             let taken =
                 self.state.lock().backlogs.get_mut(&sequence).filter(|backlog| due(backlog)).map(
                     |backlog| {
@@ -265,7 +269,11 @@ impl Shared {
                 placed.inspect_err(|error| shared.input.abort(&error.to_string()))
             };
             if is_long {
-                self.comm.runtime().spawn_blocking(split).await.map_err(|_| Error::ShutDown)??;
+                self.comm.runtime().spawn_blocking(split).await.unwrap_or_else(|ended| {
+                    ended
+                        .try_into_panic()
+                        .map_or(Err(Error::ShutDown), |panic| resume_unwind(panic))
+                })?;
             } else {
                 split()?;
             }

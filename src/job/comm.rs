@@ -315,6 +315,10 @@ impl Communicator for Comm {
         async move { drop(closed.wait_for(|closed| *closed).await) }.boxed()
     }
 
+    fn prefers_own_memory(&self, peer: Rank) -> bool {
+        self.backend.prefers_own_memory(peer)
+    }
+
     fn abort(&self, cause: &str) {
         self.backend.abort(cause);
     }

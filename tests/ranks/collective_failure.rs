@@ -5,6 +5,7 @@ use std::time::Duration;
 use futures::FutureExt;
 use libtest_mimic::Trial;
 use rankwire::adasum::Adasum;
+use rankwire::border::Bricks;
 use rankwire::collective::{Group, Max, Sum};
 use rankwire::comm::Simulation;
 use rankwire::{Comm, Communicator, Config, Error, Rank};
@@ -152,6 +153,7 @@ pub fn trials() -> Vec<Trial> {
     vec![
         trial("a_drop_at_any_moment_leaves_the_tags_clean", drops),
         trial("a_fault_gives_the_whole_result_or_an_error", faults),
+        trial("a_message_to_oneself_does_not_reach_the_next_group", stale),
         trial("a_small_call_takes_one_round_per_doubling", rounds),
     ]
 }
@@ -177,8 +179,11 @@ fn drops() {
 
 fn faults() {
     let mut outcomes = [0, 0];
-    for seed in 0..40 {
-        let rate = |kind| if seed % 2 == kind { 0.004 } else { 0.0 };
+    for seed in 0..300 {
+        // Most runs fail early, which is quick, and reaches each message of the openings.
+        let rate = |kind| {
+            if seed % 2 == kind { [0.004, 0.03, 0.05, 0.05, 0.3][seed as usize % 5] } else { 0.0 }
+        };
         let network =
             Simulation { failure_rate: rate(0), allocation_failure_rate: rate(1), ..jitter(seed) };
         for result in simulate(3, &suite::config(), network, async |comm| series(&comm).await) {
@@ -186,6 +191,19 @@ fn faults() {
         }
     }
     assert!(outcomes.iter().all(|&count| count > 10), "{outcomes:?}");
+}
+
+fn stale() {
+    let link = Duration::from_millis(10);
+    let network = Simulation { delay: link..=link, ..Simulation::default() };
+    simulate(1, &Config::default(), network, async |comm| {
+        let bricks = Bricks::new([1.0; 3], [true; 3], [1; 3], 0.2).unwrap();
+        let mut group = Group::new(&comm, "bricks").await.unwrap();
+        assert!(timeout(link / 2, bricks.swaps(&mut group, &[[0.1; 3]])).await.is_err());
+        sleep(5 * link).await;
+        let mut group = Group::new(&comm, "bricks").await.unwrap();
+        assert_eq!(bricks.swaps(&mut group, &[[0.5; 3]]).await.unwrap().ghosts, 0);
+    });
 }
 
 fn rounds() {

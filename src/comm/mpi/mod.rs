@@ -172,6 +172,11 @@ impl Communicator for MpiCommunicator {
         self.engine.closed().boxed()
     }
 
+    /// Within a node the kernel pins each page that it copies from, and the pool's pages are huge.
+    fn prefers_own_memory(&self, peer: Rank) -> bool {
+        self.topology.node_of(peer) == Some(self.topology.node())
+    }
+
     fn log_long_waits(&self) {
         self.engine.log_long_waits();
     }
