@@ -1,24 +1,24 @@
-//! The exchanges themselves: one message to each neighbour and one back, in buffers that are kept.
-//!
-//! A message begins with what its sender is doing, and goes even where it has no rows. So neighbours
-//! that disagree always find out, and no rank runs more than one exchange ahead.
+//! Forward and reverse exchanges, whole or in two halves.
 
-use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
-use futures::future::try_join;
+use std::marker::PhantomData;
+use std::ops::Range;
 
+use super::link::{Header, Link};
 use super::plan::{Neighbour, Plan};
 use super::rows::{self, Pick, Value};
 use super::swaps::Swaps;
-use crate::collective::{Call, Group, Lane};
-use crate::comm::Request;
+use crate::collective::{Call, Group};
+use crate::comm::Communicator;
 use crate::error::{Error, Result};
 use crate::job::Comm;
-use crate::memory::{Buffer, BufferMut};
+
+/// An exchange that is awaited at once has so many pieces under way to each neighbour.
+const WINDOW: usize = 2;
 
 /// A rank's plan for exchanging rows with its neighbours.
 ///
 /// Every rank makes the same exchanges in the same order, though only neighbours wait for each other.
-/// After the first with rows of some size, one with rows no larger allocates nothing.
+/// Once the buffers have grown to what the exchanges need, they allocate nothing.
 ///
 /// # Errors
 ///
@@ -32,36 +32,8 @@ use crate::memory::{Buffer, BufferMut};
 pub struct Border {
     group: Group,
     plan: Plan,
-    links: Links,
+    links: Vec<Link>,
 }
-
-/// One message of each kind for each neighbour.
-struct Links {
-    outgoing: Vec<Message>,
-    incoming: Vec<Message>,
-}
-
-/// A buffer that is cut to each message's length, and made whole again.
-#[derive(Default)]
-struct Message {
-    body: Option<BufferMut>,
-    unused: Option<BufferMut>,
-    transfer: Option<Request>,
-}
-
-#[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
-#[repr(C)]
-struct Header {
-    is_reverse: u32,
-    value_bytes: u32,
-    width: u64,
-}
-
-/// The header has a cache line to itself, so that rows start on one.
-const HEADER: usize = 64;
-
-/// A receive into less would be posted ahead, and its message could take a detour through the pool.
-const LEAST_ROOM: usize = 2 << 10;
 
 impl Border {
     /// Builds the plan, and checks it on all ranks together. To change it, build a new one, which
@@ -73,9 +45,12 @@ impl Border {
     /// Otherwise as [`Group::new`], for cancel safety too.
     pub async fn new(comm: &Comm, name: &str, swaps: &Swaps) -> Result<Self> {
         let mut group = Group::new(comm, name).await?;
-        let plan = Plan::new(&mut group, swaps).await?;
-        let messages = || plan.neighbours.iter().map(|_| Message::default()).collect();
-        let links = Links { outgoing: messages(), incoming: messages() };
+        let (plan, neighbours) = Plan::new(&mut group, swaps).await?;
+        let link = |neighbour: Neighbour| {
+            let in_pieces = comm.prefers_own_memory(neighbour.rank);
+            Link::new(neighbour, in_pieces)
+        };
+        let links = neighbours.into_iter().map(link).collect();
         Ok(Self { group, plan, links })
     }
 
@@ -100,7 +75,7 @@ impl Border {
     ///
     /// See [`Border`].
     pub async fn forward<T: Value>(&mut self, rows: &mut [T], width: usize) -> Result<()> {
-        self.start_forward(rows, width)?.finish(rows).await
+        self.send_forward(rows, width, WINDOW)?.finish(rows).await
     }
 
     /// A [`forward`](Self::forward) that also shifts the ghosts that have crossed a periodic face.
@@ -117,13 +92,13 @@ impl Border {
     }
 
     /// Adds each ghost row to the row that it is an image of, and zeroes it. The order of addition
-    /// is fixed: this rank's own images, and then each neighbour's sum, by rank.
+    /// depends only on the plan, the rows' size and which ranks share a node.
     ///
     /// # Errors
     ///
     /// See [`Border`].
     pub async fn reverse<T: Value>(&mut self, rows: &mut [T], width: usize) -> Result<()> {
-        self.start_reverse(rows, width)?.finish(rows).await
+        self.send_reverse(rows, width, WINDOW)?.finish(rows).await
     }
 
     /// Sends the local rows as they are now, and returns at once. They may then be read and changed.
@@ -137,12 +112,7 @@ impl Border {
         rows: &mut [T],
         width: usize,
     ) -> Result<Forward<'_, T>> {
-        let mut exchange = self.begin::<T>(false, width)?;
-        let (local, ghosts) = exchange.split(rows)?;
-        exchange.start(|neighbour, packed| rows::pack(local, &neighbour.rows, packed, width))?;
-        let Plan { own_rows, own_images, .. } = exchange.plan;
-        rows::spread(local, Pick::Rows(own_rows), own_images, ghosts, width);
-        Ok(Forward(exchange))
+        self.send_forward(rows, width, usize::MAX)
     }
 
     /// Sends the ghost rows as they are now, zeroes them, and returns at once. More may then be added
@@ -156,32 +126,57 @@ impl Border {
         rows: &mut [T],
         width: usize,
     ) -> Result<Reverse<'_, T>> {
-        let mut exchange = self.begin::<T>(true, width)?;
+        self.send_reverse(rows, width, usize::MAX)
+    }
+
+    fn send_forward<T: Value>(
+        &mut self,
+        rows: &mut [T],
+        width: usize,
+        window: usize,
+    ) -> Result<Forward<'_, T>> {
+        let mut exchange = self.begin(false, width)?;
         let (local, ghosts) = exchange.split(rows)?;
-        exchange.start(|neighbour, sums| {
-            rows::collect(ghosts, &neighbour.images, Pick::InTurn, sums, width)
-        })?;
+        exchange.start(Header::new::<T>(false, width), window, pack_rows(local, width))?;
         let Plan { own_rows, own_images, .. } = exchange.plan;
-        rows::collect(ghosts, own_images, Pick::Rows(own_rows), local, width);
+        rows::spread(local, Pick::Rows(own_rows), own_images, 0..own_rows.len(), ghosts, width);
+        Ok(Forward(exchange))
+    }
+
+    fn send_reverse<T: Value>(
+        &mut self,
+        rows: &mut [T],
+        width: usize,
+        window: usize,
+    ) -> Result<Reverse<'_, T>> {
+        let mut exchange = self.begin(true, width)?;
+        let (local, ghosts) = exchange.split(rows)?;
+        exchange.start(Header::new::<T>(true, width), window, pack_ghosts(ghosts, width))?;
+        let Plan { own_rows, own_images, .. } = exchange.plan;
+        rows::collect(ghosts, own_images, 0..own_rows.len(), Pick::Rows(own_rows), local, width);
         Ok(Reverse(exchange))
     }
 
     fn begin<T>(&mut self, is_reverse: bool, width: usize) -> Result<Exchange<'_, T>> {
-        Ok(Exchange {
-            call: self.group.call(if is_reverse {
-                "reverse exchange"
-            } else {
-                "forward exchange"
-            })?,
-            plan: &self.plan,
-            links: &mut self.links,
-            header: Header {
-                is_reverse: is_reverse.into(),
-                value_bytes: size_of::<T>() as u32,
-                width: width as u64,
-            },
-            values: std::marker::PhantomData,
-        })
+        let call =
+            self.group.call(if is_reverse { "reverse exchange" } else { "forward exchange" })?;
+        Ok(Exchange { call, plan: &self.plan, links: &mut self.links, width, values: PhantomData })
+    }
+}
+
+fn pack_rows<T: Value>(
+    local: &[T],
+    width: usize,
+) -> impl FnMut(&Neighbour, Range<usize>, &mut [T]) {
+    move |neighbour, piece, packed| rows::pack(local, &neighbour.rows[piece], packed, width)
+}
+
+fn pack_ghosts<T: Value>(
+    ghosts: &mut [T],
+    width: usize,
+) -> impl FnMut(&Neighbour, Range<usize>, &mut [T]) {
+    move |neighbour, piece, sums| {
+        rows::collect(ghosts, &neighbour.images, piece, Pick::InTurn, sums, width)
     }
 }
 
@@ -196,12 +191,11 @@ impl<T: Value> Forward<'_, T> {
     ///
     /// See [`Border`].
     pub async fn finish(self, rows: &mut [T]) -> Result<()> {
-        let (width, (_, ghosts)) = (self.0.width(), self.0.split(rows)?);
-        self.0
-            .finish(|neighbour, packed| {
-                rows::spread(packed, Pick::InTurn, &neighbour.images, ghosts, width)
-            })
-            .await
+        let (width, (local, ghosts)) = (self.0.width, self.0.split(rows)?);
+        let unpack = |neighbour: &Neighbour, piece, packed: &[T]| {
+            rows::spread(packed, Pick::InTurn, &neighbour.images, piece, ghosts, width)
+        };
+        self.0.finish(pack_rows(local, width), unpack).await
     }
 }
 
@@ -216,27 +210,26 @@ impl<T: Value> Reverse<'_, T> {
     ///
     /// See [`Border`].
     pub async fn finish(self, rows: &mut [T]) -> Result<()> {
-        let (width, (local, _)) = (self.0.width(), self.0.split(rows)?);
-        self.0.finish(|neighbour, sums| rows::add_packed(sums, &neighbour.rows, local, width)).await
+        let (width, (local, ghosts)) = (self.0.width, self.0.split(rows)?);
+        let unpack = |neighbour: &Neighbour, piece: Range<usize>, sums: &[T]| {
+            rows::add_packed(sums, &neighbour.rows[piece], local, width)
+        };
+        self.0.finish(pack_ghosts(ghosts, width), unpack).await
     }
 }
 
 struct Exchange<'a, T> {
     call: Call<'a>,
     plan: &'a Plan,
-    links: &'a mut Links,
-    header: Header,
-    values: std::marker::PhantomData<T>,
+    links: &'a mut [Link],
+    width: usize,
+    values: PhantomData<T>,
 }
 
 impl<T: Value> Exchange<'_, T> {
-    fn width(&self) -> usize {
-        self.header.width as usize
-    }
-
     /// The local rows and the ghosts.
     fn split<'r>(&self, rows: &'r mut [T]) -> Result<(&'r mut [T], &'r mut [T])> {
-        let (local, ghosts, width) = (self.plan.local, self.plan.shifts.len(), self.width());
+        let (local, ghosts, width) = (self.plan.local, self.plan.shifts.len(), self.width);
         if width > 0 && (local + ghosts).checked_mul(width) == Some(rows.len()) {
             return Ok(rows.split_at_mut(local * width));
         }
@@ -247,58 +240,31 @@ impl<T: Value> Exchange<'_, T> {
         Err(self.call.lane().fail(Error::Invalid(cause)))
     }
 
-    fn start(&mut self, mut pack: impl FnMut(&Neighbour, &mut [T])) -> Result<()> {
-        let (lane, Links { outgoing, incoming }) = (self.call.lane(), &mut *self.links);
-        for ((neighbour, outgoing), incoming) in
-            self.plan.neighbours.iter().zip(outgoing).zip(incoming)
-        {
-            let [out, into] = self.header.lens(neighbour);
-            // Either direction fits both buffers.
-            let room = out.max(into).max(LEAST_ROOM);
-            let mut packed = outgoing.take(lane, out, room)?;
-            packed[..HEADER].fill(0);
-            packed[..size_of::<Header>()].copy_from_slice(bytemuck::bytes_of(&self.header));
-            pack(neighbour, cast_slice_mut(&mut packed[HEADER..]));
-            outgoing.transfer = Some(lane.start_send(neighbour.rank, packed.freeze()));
-            let room = incoming.take(lane, room, room)?;
-            incoming.transfer = Some(lane.start_receive(neighbour.rank, room));
-        }
-        Ok(())
+    fn start(
+        &mut self,
+        header: Header,
+        window: usize,
+        mut pack: impl FnMut(&Neighbour, Range<usize>, &mut [T]),
+    ) -> Result<()> {
+        self.links.iter_mut().try_for_each(|link| {
+            link.begin(header);
+            link.start(self.call.lane(), window, &mut pack)
+        })
     }
 
-    async fn finish(mut self, mut unpack: impl FnMut(&Neighbour, &[T])) -> Result<()> {
-        let (lane, rank, header, neighbours) =
-            (self.call.lane(), self.call.rank(), self.header, &self.plan.neighbours);
-        let Links { outgoing, incoming } = &mut *self.links;
-        let receiving = async {
-            for (neighbour, incoming) in neighbours.iter().zip(incoming) {
-                let transfer = incoming.transfer.take().expect("it was started");
-                let arrived = lane.received_fitting(neighbour.rank, transfer).await?;
-                let theirs =
-                    arrived.as_ref().and_then(|arrived| arrived.data().get(..size_of::<Header>()));
-                let theirs = theirs.map(bytemuck::pod_read_unaligned::<Header>);
-                let Some(arrived) = arrived.filter(|arrived| {
-                    theirs == Some(header) && arrived.len == header.lens(neighbour)[1]
-                }) else {
-                    let theirs =
-                        theirs.map_or("one of larger rows".into(), |theirs| theirs.to_string());
-                    let cause =
-                        format!("rank {rank} makes {header}, and rank {} {theirs}", neighbour.rank);
-                    return Err(lane.fail(Error::Invalid(cause)));
-                };
-                unpack(neighbour, cast_slice(&arrived.data()[HEADER..]));
-                incoming.put_back(lane, arrived.buffer)?;
+    /// Takes one piece from each neighbour in turn, which fixes the order of addition.
+    async fn finish(
+        mut self,
+        mut pack: impl FnMut(&Neighbour, Range<usize>, &mut [T]),
+        mut unpack: impl FnMut(&Neighbour, Range<usize>, &[T]),
+    ) -> Result<()> {
+        let lane = self.call.lane();
+        while !self.links.iter().all(Link::is_over) {
+            for link in self.links.iter_mut() {
+                link.finish_piece(lane, &mut unpack).await?;
+                link.start(lane, WINDOW, &mut pack)?;
             }
-            Ok(())
-        };
-        let sending = async {
-            for (neighbour, outgoing) in neighbours.iter().zip(outgoing) {
-                let transfer = outgoing.transfer.take().expect("it was started");
-                outgoing.put_back(lane, lane.sent(neighbour.rank, transfer).await?)?;
-            }
-            Ok(())
-        };
-        try_join(receiving, sending).await?;
+        }
         self.call.finish();
         Ok(())
     }
@@ -307,46 +273,13 @@ impl<T: Value> Exchange<'_, T> {
 impl<T> Drop for Exchange<'_, T> {
     /// Open receives would take the neighbours' last messages from the group's keeper.
     fn drop(&mut self) {
-        let Links { outgoing, incoming } = &mut *self.links;
-        outgoing.iter_mut().chain(incoming).for_each(|message| message.transfer = None);
-    }
-}
-
-impl Header {
-    /// The lengths of the message to a neighbour, and of the one from it.
-    fn lens(&self, neighbour: &Neighbour) -> [usize; 2] {
-        let (ours, theirs) = (neighbour.rows.len(), neighbour.images.len());
-        let rows = if self.is_reverse == 0 { [ours, theirs] } else { [theirs, ours] };
-        rows.map(|rows| HEADER + rows * self.width as usize * self.value_bytes as usize)
-    }
-}
-
-impl std::fmt::Display for Header {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let direction = if self.is_reverse == 0 { "forward" } else { "reverse" };
-        write!(f, "a {direction} exchange of {} f{} per row", self.width, 8 * self.value_bytes)
-    }
-}
-
-impl Message {
-    /// The first `len` bytes of a buffer of at least `room`.
-    fn take(&mut self, lane: Lane<'_>, len: usize, room: usize) -> Result<BufferMut> {
-        let kept = self.body.take().filter(|kept| kept.len() >= room);
-        let mut body = kept.map_or_else(|| lane.allocate(room), Ok)?;
-        self.unused = Some(body.split_off(len));
-        Ok(body)
-    }
-
-    fn put_back(&mut self, lane: Lane<'_>, body: Buffer) -> Result<()> {
-        let body = self.body.insert(lane.writable(body)?);
-        body.unsplit(self.unused.take().expect("it was taken")).expect("the parts of one buffer");
-        Ok(())
+        self.links.iter_mut().for_each(Link::abandon);
     }
 }
 
 impl std::fmt::Debug for Border {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let (local, rows, neighbours) = (self.local(), self.rows(), self.plan.neighbours.len());
+        let (local, rows, neighbours) = (self.local(), self.rows(), self.links.len());
         write!(f, "Border({local} of {rows} rows are local, {neighbours} neighbours)")
     }
 }

@@ -27,6 +27,7 @@
 
 mod bricks;
 mod exchange;
+mod link;
 mod plan;
 mod rows;
 mod swaps;

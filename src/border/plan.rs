@@ -17,8 +17,7 @@ pub(super) struct Plan {
     pub local: usize,
     /// For each ghost, what its position differs by from its owner's.
     pub shifts: Vec<[f64; 3]>,
-    /// In rank order, which is the order of addition.
-    pub neighbours: Vec<Neighbour>,
+
     /// The local rows that have ghosts on this same rank.
     pub own_rows: Vec<u32>,
     pub own_images: Images,
@@ -43,7 +42,8 @@ struct Origin {
 }
 
 impl Plan {
-    pub async fn new(group: &mut Group, swaps: &Swaps) -> Result<Self> {
+    /// Also gives the neighbours, in rank order.
+    pub async fn new(group: &mut Group, swaps: &Swaps) -> Result<(Self, Vec<Neighbour>)> {
         let (rank, size) = (group.comm().rank(), group.comm().size());
         check(group, swaps).await?;
         let origins = trace(group, swaps).await?;
@@ -73,15 +73,12 @@ impl Plan {
             .collect();
         let own = neighbours.remove(rank.index());
         neighbours.retain(|neighbour| neighbour.rows.len() + neighbour.images.len() > 0);
-        neighbours.shrink_to_fit();
+
         let shifts = origins.iter().map(|origin| origin.shift).collect();
-        Ok(Self {
-            local: swaps.local,
-            shifts,
+        Ok((
+            Self { local: swaps.local, shifts, own_rows: own.rows, own_images: own.images },
             neighbours,
-            own_rows: own.rows,
-            own_images: own.images,
-        })
+        ))
     }
 }
 

@@ -17,27 +17,31 @@ impl Sealed for f32 {}
 impl Sealed for f64 {}
 
 /// For each of some rows, the numbers of the ghosts that are its images. Each has at least one.
-#[derive(Default)]
 pub(super) struct Images {
-    counts: Vec<u32>,
+    /// Where each row's begin in `ghosts`, and where the last row's end.
+    bounds: Vec<u32>,
     ghosts: Vec<u32>,
+}
+
+impl Default for Images {
+    fn default() -> Self {
+        Self { bounds: vec![0], ghosts: Vec::new() }
+    }
 }
 
 impl Images {
     pub fn push(&mut self, ghosts: &[u32]) {
-        self.counts.push(ghosts.len() as u32);
         self.ghosts.extend_from_slice(ghosts);
+        self.bounds.push(self.ghosts.len() as u32);
     }
 
     pub fn len(&self) -> usize {
-        self.counts.len()
+        self.bounds.len() - 1
     }
 
     #[inline(always)]
-    fn runs(&self) -> impl Iterator<Item = Range<usize>> {
-        self.counts
-            .iter()
-            .scan(0, |end, &count| Some(std::mem::replace(end, *end + count as usize)..*end))
+    fn runs(&self, rows: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        self.bounds[rows.start..=rows.end].windows(2).map(|pair| pair[0] as usize..pair[1] as usize)
     }
 }
 
@@ -133,9 +137,9 @@ kernel! {
 }
 
 kernel! {
-    /// Copies each picked row of `source` to its images.
-    fn spread(source: &[T], pick: Pick<'_>, images: &Images, ghosts: &mut [T]; width) {
-        for (index, run) in images.runs().enumerate() {
+    /// Copies each picked row of `source` to the images of its one of `rows`.
+    fn spread(source: &[T], pick: Pick<'_>, images: &Images, rows: Range<usize>, ghosts: &mut [T]; width) {
+        for (index, run) in images.runs(rows).enumerate() {
             look_ahead(source, pick.rows(), index, width);
             let source = row(source, pick.get(index), width);
             for image in run {
@@ -148,10 +152,10 @@ kernel! {
 }
 
 kernel! {
-    /// Adds the images of each row to it, and zeroes them. Rows that are taken in turn start from
+    /// Adds the images of each of `rows` to its picked sum, and zeroes them. Sums that are taken in turn start from
     /// their first image.
-    fn collect(ghosts: &mut [T], images: &Images, pick: Pick<'_>, sums: &mut [T]; width) {
-        for (index, run) in images.runs().enumerate() {
+    fn collect(ghosts: &mut [T], images: &Images, rows: Range<usize>, pick: Pick<'_>, sums: &mut [T]; width) {
+        for (index, run) in images.runs(rows).enumerate() {
             look_ahead(sums, pick.rows(), index, width);
             let sum = row_mut(sums, pick.get(index), width);
             for (nth, image) in run.enumerate() {

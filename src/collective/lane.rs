@@ -11,8 +11,8 @@ use crate::memory::{Buffer, BufferMut};
 /// A shorter piece has few pages, and a longer one does not stay in the cache.
 const COPIED_BYTES: std::ops::RangeInclusive<usize> = 16 << 10..=2 << 20;
 
-/// At most one receive from each peer may be open on a lane. While a rank waits for one it must also
-/// poll its sends, or two ranks whose sends have failed would wait for each other.
+/// While a rank waits for a receive it must also poll its sends,
+/// or two ranks whose sends have failed would wait for each other.
 #[derive(Clone, Copy)]
 pub(crate) struct Lane<'a> {
     pub(super) wires: &'a Wires,
@@ -20,6 +20,10 @@ pub(crate) struct Lane<'a> {
 }
 
 impl Lane<'_> {
+    pub fn rank(self) -> Rank {
+        self.wires.rank
+    }
+
     pub fn allocate(self, len: usize) -> Result<BufferMut> {
         self.wires.backend.memory().allocate(len).map_err(|error| self.wires.fail(error))
     }

@@ -90,17 +90,18 @@ async fn any_plan_does_what_its_swaps_would(comm: Comm) -> Outcome {
     for seed in 0..7 {
         let all = random_swaps(seed, comm.size());
         let mut border = Border::new(&comm, "random", &all[rank]).await?;
-        for width in [3, 1, 20, 2] {
+        // The last is wide enough to go in pieces.
+        for width in [3, 1, 20, 2, if seed == 2 && comm.size() < 6 { 25_000 } else { 4 }] {
             let (local, values) = (border.local() * width, border.rows() * width);
             let (x, y) = (table(rank, local), table(!rank, values));
             let mut forward = [x.clone(), vec![f64::NAN; values - local]].concat();
             border.forward(&mut forward, width).await?;
-            assert_eq!(forward, forward_by_swaps(&all, width)[rank]);
+            assert!(forward == forward_by_swaps(&all, width)[rank]);
 
             let mut narrow: Vec<f32> = y.iter().map(|&value| value as f32).collect();
             border.reverse(&mut narrow, width).await?;
             let reverse: Vec<f64> = narrow.into_iter().map(f64::from).collect();
-            assert_eq!(reverse[..local], reverse_by_swaps(&all, width)[rank]);
+            assert!(reverse[..local] == reverse_by_swaps(&all, width)[rank]);
             assert!(reverse[local..].iter().all(|&ghost| ghost == 0.0));
 
             let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
