@@ -18,7 +18,7 @@ use crate::comm::Request;
 use crate::error::{Error, Result};
 use crate::memory::{Buffer, BufferMut};
 
-const PIECE_BYTES: usize = 256 << 10;
+const PIECE_BYTES: usize = 512 << 10;
 
 /// The header has a cache line to itself, so that rows start on one.
 const HEADER: usize = 64;

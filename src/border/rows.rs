@@ -4,8 +4,6 @@ use std::ops::{AddAssign, Range};
 
 use bytemuck::Pod;
 
-use crate::memory::prefetch;
-
 /// `f32` or `f64`.
 pub trait Value: Sealed {}
 
@@ -40,8 +38,9 @@ impl Images {
     }
 
     #[inline(always)]
-    fn runs(&self, rows: Range<usize>) -> impl Iterator<Item = Range<usize>> {
-        self.bounds[rows.start..=rows.end].windows(2).map(|pair| pair[0] as usize..pair[1] as usize)
+    fn of(&self, rows: Range<usize>) -> impl Iterator<Item = &[u32]> {
+        let pairs = self.bounds[rows.start..=rows.end].windows(2);
+        pairs.map(|pair| &self.ghosts[pair[0] as usize..pair[1] as usize])
     }
 }
 
@@ -52,12 +51,7 @@ pub(super) enum Pick<'a> {
     InTurn,
 }
 
-impl<'a> Pick<'a> {
-    #[inline(always)]
-    fn rows(self) -> &'a [u32] {
-        if let Self::Rows(rows) = self { rows } else { &[] }
-    }
-
+impl Pick<'_> {
     #[inline(always)]
     fn get(self, index: usize) -> u32 {
         match self {
@@ -75,22 +69,6 @@ fn row<T>(table: &[T], number: u32, width: usize) -> &[T] {
 #[inline(always)]
 fn row_mut<T>(table: &mut [T], number: u32, width: usize) -> &mut [T] {
     &mut table[number as usize * width..][..width]
-}
-
-/// Fetches a row that is soon needed. The CPU cannot guess which, and learns a row's run too late.
-#[inline(always)]
-fn look_ahead<T>(table: &[T], numbers: &[u32], index: usize, width: usize) {
-    const ROWS_AHEAD: usize = 4;
-    const MOST_BYTES: usize = 1024;
-    let bytes = width * size_of::<T>();
-    if bytes >= 64
-        && let Some(&number) = numbers.get(index + ROWS_AHEAD)
-    {
-        let start = table.as_ptr().cast::<u8>().wrapping_add(number as usize * bytes);
-        (0..=bytes.min(MOST_BYTES))
-            .step_by(64)
-            .for_each(|offset| prefetch(start.wrapping_add(offset)));
-    }
 }
 
 #[inline(always)]
@@ -119,8 +97,7 @@ macro_rules! kernel {
 kernel! {
     /// Copies `rows` of `local` to `packed`, one after another.
     fn pack(local: &[T], rows: &[u32], packed: &mut [T]; width) {
-        for (index, (&number, packed)) in rows.iter().zip(packed.chunks_exact_mut(width)).enumerate() {
-            look_ahead(local, rows, index, width);
+        for (&number, packed) in rows.iter().zip(packed.chunks_exact_mut(width)) {
             packed.copy_from_slice(row(local, number, width));
         }
     }
@@ -129,8 +106,7 @@ kernel! {
 kernel! {
     /// Adds each row of `packed` to its one of `rows`.
     fn add_packed(packed: &[T], rows: &[u32], local: &mut [T]; width) {
-        for (index, (&number, packed)) in rows.iter().zip(packed.chunks_exact(width)).enumerate() {
-            look_ahead(local, rows, index, width);
+        for (&number, packed) in rows.iter().zip(packed.chunks_exact(width)) {
             add(row_mut(local, number, width), packed);
         }
     }
@@ -139,12 +115,9 @@ kernel! {
 kernel! {
     /// Copies each picked row of `source` to the images of its one of `rows`.
     fn spread(source: &[T], pick: Pick<'_>, images: &Images, rows: Range<usize>, ghosts: &mut [T]; width) {
-        for (index, run) in images.runs(rows).enumerate() {
-            look_ahead(source, pick.rows(), index, width);
+        for (index, images) in images.of(rows).enumerate() {
             let source = row(source, pick.get(index), width);
-            for image in run {
-                look_ahead(ghosts, &images.ghosts, image, width);
-                let ghost = images.ghosts[image];
+            for &ghost in images {
                 row_mut(ghosts, ghost, width).copy_from_slice(source);
             }
         }
@@ -155,12 +128,10 @@ kernel! {
     /// Adds the images of each of `rows` to its picked sum, and zeroes them. Sums that are taken in turn start from
     /// their first image.
     fn collect(ghosts: &mut [T], images: &Images, rows: Range<usize>, pick: Pick<'_>, sums: &mut [T]; width) {
-        for (index, run) in images.runs(rows).enumerate() {
-            look_ahead(sums, pick.rows(), index, width);
+        for (index, images) in images.of(rows).enumerate() {
             let sum = row_mut(sums, pick.get(index), width);
-            for (nth, image) in run.enumerate() {
-                look_ahead(ghosts, &images.ghosts, image, width);
-                let ghost = row_mut(ghosts, images.ghosts[image], width);
+            for (nth, &ghost) in images.iter().enumerate() {
+                let ghost = row_mut(ghosts, ghost, width);
                 if nth == 0 && matches!(pick, Pick::InTurn) {
                     sum.copy_from_slice(ghost);
                 } else {

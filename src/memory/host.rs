@@ -53,14 +53,3 @@ unsafe impl Resource for HostPages {
 fn slack(bytes: usize) -> usize {
     if bytes >= HUGE_PAGE { HUGE_PAGE } else { 0 }
 }
-
-/// Asks the CPU to bring in the cache line at `address`, which need not be valid.
-#[inline(always)]
-pub(crate) fn prefetch(address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch never faults, and every x86-64 has the instruction.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
-    }
-    let _ = address;
-}

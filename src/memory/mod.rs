@@ -19,7 +19,6 @@ pub use budget::{Account, Budget};
 pub use buffer::{Buffer, BufferMut};
 pub(crate) use compression::{compress, decompress};
 pub use host::HostPages;
-pub(crate) use host::prefetch;
 pub use pool::{Pool, PoolUsage};
 pub(crate) use spill::{SpillFile, Spilled, default_spill_folder};
 

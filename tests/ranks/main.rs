@@ -1,6 +1,8 @@
 //! Everything that takes several ranks and the library alone.
 
 mod adasum;
+#[cfg(feature = "mpi")]
+mod allocations;
 mod border;
 mod budget;
 mod channel;
@@ -45,6 +47,10 @@ const MODULES: &[&[suite::Case]] = &[
 ];
 
 fn main() {
+    #[cfg(feature = "mpi")]
+    if suite::serve_as_rank(&[allocations::CASES], &suite::config()) {
+        return;
+    }
     if suite::serve_as_rank(&[MODULES, &[heavy::CASES, budget::CASES]].concat(), &suite::config())
         || programs::serve()
     {
@@ -60,7 +66,9 @@ fn main() {
     ));
     trials.extend(collective_failure::trials());
     trials.extend(reference::trials());
-    trials.push(logs::trial());
+    trials.extend(logs::trials());
+    #[cfg(feature = "mpi")]
+    trials.extend(allocations::trials());
     trials.extend(model::trials());
     trials.extend(programs::trials());
     libtest_mimic::run(&libtest_mimic::Arguments::from_args(), trials).exit();
