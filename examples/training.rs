@@ -1,7 +1,7 @@
 //! Trains a small network on handwritten digits, once with averaged gradients and once with Adasum,
 //! on 1, 2, 4 … of the job's ranks, and prints the learning curves.
 //!
-//! The data is the UCI set "Optical Recognition of Handwritten Digits" (E. Alpaydin and C. Kaynak),
+//! The data is the UCI set "Optical Recognition of Handwritten Digits",
 //! as the `smartcore` crate ships it. The learning rate is the same for every run.
 //!
 //! ```sh

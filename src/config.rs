@@ -61,8 +61,33 @@ pub struct Config {
     /// How long unused pool memory is kept before it goes back to the system.
     #[serde(with = "humantime_serde")]
     pub pool_idle: Duration,
+    /// The bytes that a rank's GPU pool takes at the start, and keeps.
+    pub gpu_pool_initial: ByteSize,
+    /// The most that it may take. 0 means no limit.
+    pub gpu_pool_max: ByteSize,
+    /// The bytes that a rank's shuffles may keep on its GPU. 0 means half of `gpu_pool_max`, or else
+    /// half of its share of the GPU.
+    pub gpu_memory_limit: ByteSize,
+    /// Whether MPI is given GPU memory directly.
+    pub cuda_aware_mpi: Awareness,
+    /// Whether collectives on GPU memory may use NCCL.
+    pub nccl: bool,
+    /// For tests: gives each rank a [simulated](crate::memory::Device::simulated) GPU.
+    pub simulate_gpu: bool,
     /// Whether Parquet's INT96 timestamps are read as nanoseconds, not microseconds.
     pub int96_nanoseconds: bool,
+}
+
+/// Whether MPI can read and write GPU memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Awareness {
+    /// Ask the MPI library.
+    Auto,
+    /// It can, though it may not say so.
+    Yes,
+    /// Go through host memory.
+    No,
 }
 
 /// A way to compress a shuffle's chunks.
@@ -96,6 +121,12 @@ impl Default for Config {
             wire_compression: Codec::None,
             spill_compression: Codec::None,
             pool_idle: Duration::from_secs(10),
+            gpu_pool_initial: ByteSize(0),
+            gpu_pool_max: ByteSize(0),
+            gpu_memory_limit: ByteSize(0),
+            cuda_aware_mpi: Awareness::Auto,
+            nccl: true,
+            simulate_gpu: false,
             int96_nanoseconds: false,
         }
     }
@@ -155,6 +186,11 @@ impl Config {
             "tag_bound is 0, and must be at least 1".into()
         } else if self.long_wait < Duration::from_millis(1) {
             format!("long_wait is {:?}, and must be at least 1ms", self.long_wait)
+        } else if self.gpu_pool_max.0 > 0 && self.gpu_pool_initial > self.gpu_pool_max {
+            format!(
+                "gpu_pool_initial is {}, and must be at most gpu_pool_max, {}",
+                self.gpu_pool_initial, self.gpu_pool_max
+            )
         } else if self.idle_poll > MAX_IDLE_POLL {
             format!("idle_poll is {:?}, and must be at most {MAX_IDLE_POLL:?}", self.idle_poll)
         } else {

@@ -39,6 +39,10 @@ pub enum Error {
     #[error("cannot allocate {bytes} bytes: {cause}")]
     OutOfMemory { bytes: usize, cause: String },
 
+    /// There is no GPU to be had, or its driver or NCCL has failed.
+    #[error("GPU: {0}")]
+    Device(String),
+
     /// The communicator has been closed.
     #[error("the communicator has shut down")]
     ShutDown,

@@ -28,11 +28,15 @@ pub mod arrow {
     };
 }
 
+/// The cudarc that this build uses.
+#[cfg(feature = "cuda")]
+pub use cudarc;
+
 pub use comm::{Communicator, CommunicatorExt, Rank, Tag};
 pub use config::Config;
 pub use error::{Error, Result};
-pub use job::{BoxError, Comm, Cores, run, run_with};
-pub use memory::{Buffer, BufferMut};
+pub use job::{BoxError, Comm, Cores, DeviceTransferError, run, run_with};
+pub use memory::{Buffer, BufferMut, DeviceBuffer};
 /// Plain number types that the standard library lacks.
 pub use {
     half::{bf16, f16},

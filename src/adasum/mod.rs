@@ -23,12 +23,15 @@ mod pair;
 
 use std::any::type_name;
 
+use futures::future::try_join_all;
 use tracing::Instrument;
 
 use self::halving::Halving;
-use crate::collective::{Float, Group, Term, Tree};
+use crate::collective::{Call, Float, Group, Lendable, Term, Tree, download, upload};
 use crate::comm::Communicator;
 use crate::error::Result;
+use crate::job::Comm;
+use crate::memory::DeviceBuffer;
 
 /// The settings of an Adasum. Ranks must agree on them.
 #[derive(Clone, Copy, Debug)]
@@ -79,24 +82,53 @@ impl Adasum {
         tensors: impl IntoIterator<Item = (N, &'a mut Vec<T>)>,
     ) -> impl Future<Output = Result<()>> + Send + 'a {
         let (names, tensors) =
+            tensors.into_iter().map(|(name, values)| (name.as_ref().into(), values as _)).unzip();
+        let adasum = *self;
+        async move {
+            let comm = group.comm().clone();
+            adasum.run::<T>(&comm, group.call("adasum")?, names, tensors).await
+        }
+    }
+
+    /// Like [`reduce`](Self::reduce), for tensors on a GPU. They go through pinned host memory.
+    ///
+    /// # Errors
+    ///
+    /// As for `reduce`, or if the GPU fails.
+    pub fn reduce_device<'a, T: Float, N: AsRef<str>>(
+        &self,
+        group: &'a mut Group,
+        tensors: impl IntoIterator<Item = (N, &'a mut DeviceBuffer<T>)>,
+    ) -> impl Future<Output = Result<()>> + Send + 'a {
+        let (names, tensors): (_, Vec<_>) =
             tensors.into_iter().map(|(name, values)| (name.as_ref().into(), values)).unzip();
-        self.run(group, names, tensors)
+        let adasum = *self;
+        async move {
+            let (comm, call) = (group.comm().clone(), group.call("adasum")?);
+            let downloads: Vec<_> =
+                tensors.iter().map(|tensor| download(call.lane(), tensor)).collect();
+            let mut copies = try_join_all(downloads).await?;
+            let lent = copies.iter_mut().map(|copy| copy as _).collect();
+            adasum.run::<T>(&comm, call, names, lent).await?;
+            tensors.into_iter().zip(copies).try_for_each(|(tensor, copy)| upload(tensor, copy))
+        }
     }
 
     async fn run<T: Float>(
         self,
-        group: &mut Group,
+        comm: &Comm,
+        mut call: Call<'_>,
         names: Vec<String>,
-        mut tensors: Vec<&mut Vec<T>>,
+        mut tensors: Vec<&mut dyn Lendable>,
     ) -> Result<()> {
-        let comm = group.comm();
         let by_node =
             self.hierarchical.then(|| Tree::by_node(comm.rank(), comm.size(), comm.topology()));
         let span = tracing::debug_span!("adasum", rank = %comm.rank(), tensors = names.len());
-        let mut call = group.call("adasum")?;
 
-        let (type_name, lens): (_, Vec<_>) =
-            (type_name::<T>(), tensors.iter().map(|values| values.len()).collect());
+        let (type_name, lens): (_, Vec<_>) = (
+            type_name::<T>(),
+            tensors.iter_mut().map(|values| values.bytes().len() / size_of::<T>()).collect(),
+        );
         let whats: Vec<_> = names.iter().map(|name| format!("the length of `{name}`")).collect();
         let mut terms: Vec<(&str, &dyn Term)> = vec![
             ("the type", &type_name),
@@ -109,7 +141,13 @@ impl Adasum {
 
         let tree = by_node.as_ref().unwrap_or(call.tree);
         if !tree.steps.is_empty() {
-            let chunks = chunks::gather(call.lane(), &mut tensors, self.chunk_bytes, tree.width)?;
+            let chunks = chunks::gather(
+                call.lane(),
+                &mut tensors,
+                size_of::<T>(),
+                self.chunk_bytes,
+                tree.width,
+            )?;
             let halving = Halving::<T>::new(&call, &names);
             chunks::scatter(halving.run(tree, chunks).instrument(span).await?, &mut tensors);
         }

@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use super::gpu::GpuPlan;
 use super::link::{Header, Link};
 use super::plan::{Neighbour, Plan};
 use super::rows::{self, Pick, Value};
@@ -13,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::job::Comm;
 
 /// An exchange that is awaited at once has so many pieces under way to each neighbour.
-const WINDOW: usize = 2;
+pub(super) const WINDOW: usize = 2;
 
 /// A rank's plan for exchanging rows with its neighbours.
 ///
@@ -33,6 +34,8 @@ pub struct Border {
     group: Group,
     plan: Plan,
     links: Vec<Link>,
+    /// The plan in the form that a GPU needs, once one has.
+    pub(super) on_gpu: Option<Box<GpuPlan>>,
 }
 
 impl Border {
@@ -51,7 +54,7 @@ impl Border {
             Link::new(neighbour, in_pieces)
         };
         let links = neighbours.into_iter().map(link).collect();
-        Ok(Self { group, plan, links })
+        Ok(Self { group, plan, links, on_gpu: None })
     }
 
     /// How many rows this rank owns.
@@ -157,7 +160,7 @@ impl Border {
         Ok(Reverse(exchange))
     }
 
-    fn begin<T>(&mut self, is_reverse: bool, width: usize) -> Result<Exchange<'_, T>> {
+    pub(super) fn begin<T>(&mut self, is_reverse: bool, width: usize) -> Result<Exchange<'_, T>> {
         let call =
             self.group.call(if is_reverse { "reverse exchange" } else { "forward exchange" })?;
         Ok(Exchange { call, plan: &self.plan, links: &mut self.links, width, values: PhantomData })
@@ -218,10 +221,10 @@ impl<T: Value> Reverse<'_, T> {
     }
 }
 
-struct Exchange<'a, T> {
-    call: Call<'a>,
-    plan: &'a Plan,
-    links: &'a mut [Link],
+pub(super) struct Exchange<'a, T> {
+    pub call: Call<'a>,
+    pub plan: &'a Plan,
+    pub links: &'a mut [Link],
     width: usize,
     values: PhantomData<T>,
 }
@@ -229,18 +232,22 @@ struct Exchange<'a, T> {
 impl<T: Value> Exchange<'_, T> {
     /// The local rows and the ghosts.
     fn split<'r>(&self, rows: &'r mut [T]) -> Result<(&'r mut [T], &'r mut [T])> {
+        self.check(rows.len())?;
+        Ok(rows.split_at_mut(self.plan.local * self.width))
+    }
+
+    pub fn check(&self, values: usize) -> Result<()> {
         let (local, ghosts, width) = (self.plan.local, self.plan.shifts.len(), self.width);
-        if width > 0 && (local + ghosts).checked_mul(width) == Some(rows.len()) {
-            return Ok(rows.split_at_mut(local * width));
+        if width > 0 && (local + ghosts).checked_mul(width) == Some(values) {
+            return Ok(());
         }
         let cause = format!(
-            "{} values are not {local} local and {ghosts} ghost rows of width {width}",
-            rows.len()
+            "{values} values are not {local} local and {ghosts} ghost rows of width {width}"
         );
         Err(self.call.lane().fail(Error::Invalid(cause)))
     }
 
-    fn start(
+    pub fn start(
         &mut self,
         header: Header,
         window: usize,
@@ -253,7 +260,7 @@ impl<T: Value> Exchange<'_, T> {
     }
 
     /// Takes one piece from each neighbour in turn, which fixes the order of addition.
-    async fn finish(
+    pub async fn finish(
         mut self,
         mut pack: impl FnMut(&Neighbour, Range<usize>, &mut [T]),
         mut unpack: impl FnMut(&Neighbour, Range<usize>, &[T]),

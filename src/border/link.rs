@@ -53,7 +53,7 @@ impl std::fmt::Display for Header {
 }
 
 pub(super) struct Link {
-    neighbour: Neighbour,
+    pub neighbour: Neighbour,
     in_pieces: bool,
     header: Header,
     /// The rows that go out, and those that come in.

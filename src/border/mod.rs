@@ -27,6 +27,7 @@
 
 mod bricks;
 mod exchange;
+mod gpu;
 mod link;
 mod plan;
 mod rows;

@@ -30,6 +30,8 @@ pub(super) struct Neighbour {
     pub rows: Vec<u32>,
     /// Our ghosts of each row that it sends.
     pub images: Images,
+    /// How many rows, and how many rows' images, the neighbours before it have.
+    pub before: [usize; 2],
 }
 
 /// The row that a ghost is an image of.
@@ -69,11 +71,17 @@ impl Plan {
                 rank,
                 rows: asked.split_off(..count).expect("the counts add up").to_vec(),
                 images: images.remove(&rank.0).unwrap_or_default(),
+                before: [0; 2],
             })
             .collect();
         let own = neighbours.remove(rank.index());
         neighbours.retain(|neighbour| neighbour.rows.len() + neighbour.images.len() > 0);
 
+        let mut before = [0; 2];
+        for neighbour in &mut neighbours {
+            neighbour.before = before;
+            before = [before[0] + neighbour.rows.len(), before[1] + neighbour.images.len()];
+        }
         let shifts = origins.iter().map(|origin| origin.shift).collect();
         Ok((
             Self { local: swaps.local, shifts, own_rows: own.rows, own_images: own.images },

@@ -4,15 +4,24 @@ use std::ops::{AddAssign, Range};
 
 use bytemuck::Pod;
 
+use crate::memory::device::driver::Precision;
+
 /// `f32` or `f64`.
 pub trait Value: Sealed {}
 
 impl<T: Sealed> Value for T {}
 
-pub trait Sealed: Pod + AddAssign + Send + Sync {}
+pub trait Sealed: Pod + AddAssign + Send + Sync {
+    const PRECISION: Precision;
+}
 
-impl Sealed for f32 {}
-impl Sealed for f64 {}
+impl Sealed for f32 {
+    const PRECISION: Precision = Precision::Single;
+}
+
+impl Sealed for f64 {
+    const PRECISION: Precision = Precision::Double;
+}
 
 /// For each of some rows, the numbers of the ghosts that are its images. Each has at least one.
 pub(super) struct Images {
@@ -38,7 +47,7 @@ impl Images {
     }
 
     #[inline(always)]
-    fn of(&self, rows: Range<usize>) -> impl Iterator<Item = &[u32]> {
+    pub fn of(&self, rows: Range<usize>) -> impl Iterator<Item = &[u32]> {
         let pairs = self.bounds[rows.start..=rows.end].windows(2);
         pairs.map(|pair| &self.ghosts[pair[0] as usize..pair[1] as usize])
     }

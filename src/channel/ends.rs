@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::task::coop;
 
+use super::gpu::{PIECE, Partials};
 use super::inbox::Delivery;
 use super::link::{Link, PACKED_BYTES};
 use super::port::{FRAMES, Port};
@@ -127,6 +128,13 @@ impl Sender {
 
     pub(crate) async fn send_labelled(&self, to: Rank, label: &Label, data: Buffer) -> Result<()> {
         self.when_room(to, |link, port| queue(link, port, label, &data)).await
+    }
+
+    /// Queues a message whole, however short, without waiting for room.
+    pub(super) fn push_whole(&self, to: Rank, label: &Label, data: Buffer) -> Result<()> {
+        self.0.end.with(|channel, port| {
+            channel.open_link(port, to).map(|link| link.send_whole(port, label, data))
+        })
     }
 
     /// Queues a message without waiting for room.
@@ -249,11 +257,12 @@ pub struct Receiver {
     end: End,
     frame: Option<(Rank, Unpacker)>,
     failed: bool,
+    pub(super) partial: Partials,
 }
 
 impl Receiver {
     pub(super) fn new(end: End) -> Self {
-        Self { end, frame: None, failed: false }
+        Self { end, frame: None, failed: false, partial: Partials::default() }
     }
 
     /// The next message, or `None` once every rank has finished and all is read.
@@ -293,6 +302,25 @@ impl Receiver {
 
     #[inline]
     pub(crate) fn poll_message(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Message>>> {
+        loop {
+            match ready!(self.poll_piece(cx))? {
+                Some(piece) if piece.label[0] == PIECE => {
+                    let whole =
+                        self.partial.join_on_host(piece, self.end.router.backend().memory());
+                    if let Some(whole) =
+                        whole.inspect_err(|error| self.abort(&error.to_string()))?
+                    {
+                        return Poll::Ready(Ok(Some(whole)));
+                    }
+                }
+                whole => return Poll::Ready(Ok(whole)),
+            }
+        }
+    }
+
+    /// The next message, or piece of one from a GPU. A piece is never packed in a frame.
+    #[inline]
+    pub(super) fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Message>>> {
         loop {
             if let Some(message) = self.unpack() {
                 return Poll::Ready(Ok(Some(message)));

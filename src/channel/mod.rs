@@ -24,6 +24,7 @@
 mod calls;
 mod credit;
 mod ends;
+mod gpu;
 mod inbox;
 mod link;
 mod port;
@@ -35,6 +36,7 @@ mod table;
 mod wire;
 
 pub use ends::{Message, Receiver, Sender};
+pub use gpu::DeviceMessage;
 pub(crate) use link::PACKED_BYTES;
 pub(crate) use port::GROUP_TAGS;
 pub(crate) use router::Router;

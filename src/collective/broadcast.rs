@@ -2,11 +2,11 @@
 
 use std::any::type_name;
 
-use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use bytemuck::Pod;
 
 use super::group::{Call, Group};
 use super::opening::SMALL_BYTES;
-use super::pieces::{PIECE_BYTES, cut, join, rejoin};
+use super::pieces::{Lendable, PIECE_BYTES, cut, rejoin};
 use super::terms::Term;
 use crate::comm::Rank;
 use crate::error::Result;
@@ -23,21 +23,7 @@ impl Group {
         root: Rank,
         values: &mut Vec<T>,
     ) -> Result<()> {
-        let mut call = self.call("broadcast")?;
-        let (len, type_name) = (values.len(), type_name::<T>());
-        let terms: [(_, &dyn Term); 3] =
-            [("the root", &root.0), ("the type", &type_name), ("the length", &len)];
-        let arguments = call.check_root(root).map(|()| &terms[..]);
-        if size_of_val(&values[..]) <= SMALL_BYTES {
-            let payload = if call.rank() == root { cast_slice(values) } else { &[] };
-            let opened = call.open(arguments, payload, None).await?;
-            cast_slice_mut(values).copy_from_slice(opened.payload());
-        } else {
-            call.agree(arguments).await?;
-            *values = join(fill(&call, root, std::mem::take(values).into()).await?);
-        }
-        call.finish();
-        Ok(())
+        broadcast::<T>(self.call("broadcast")?, root, values).await
     }
 
     /// Gives every rank the `data` of `root`, whose length only the root need know. The other ranks'
@@ -53,7 +39,8 @@ impl Group {
         let payload =
             if is_root { [&data.len().to_ne_bytes(), small].concat() } else { Vec::new() };
         let terms: [(_, &dyn Term); 1] = [("the root", &root.0)];
-        let opened = call.open(call.check_root(root).map(|()| &terms[..]), &payload, None).await?;
+        let opened =
+            call.open(check_root(root, call.size()).map(|()| &terms[..]), &payload, None).await?;
         let (len, small) =
             opened.payload().split_first_chunk().ok_or_else(|| lane.malformed(root))?;
         match (is_root, usize::from_ne_bytes(*len)) {
@@ -73,14 +60,35 @@ impl Group {
     }
 }
 
-impl Call<'_> {
-    #[inline]
-    pub(super) fn check_root(&self, root: Rank) -> Result<(), String> {
-        if root.index() < self.size() {
-            return Ok(());
-        }
-        Err(format!("the root {root} is out of range: the group has {} ranks", self.size()))
+pub(super) async fn broadcast<T>(
+    mut call: Call<'_>,
+    root: Rank,
+    values: &mut impl Lendable,
+) -> Result<()> {
+    let (bytes, type_name) = (values.bytes().len(), type_name::<T>());
+    let len = bytes / size_of::<T>().max(1);
+    let terms: [(_, &dyn Term); 3] =
+        [("the root", &root.0), ("the type", &type_name), ("the length", &len)];
+    let arguments = check_root(root, call.size()).map(|()| &terms[..]);
+    if bytes <= SMALL_BYTES {
+        let payload = if call.rank() == root { &*values.bytes() } else { &[] };
+        let opened = call.open(arguments, payload, None).await?;
+        values.bytes().copy_from_slice(opened.payload());
+    } else {
+        call.agree(arguments).await?;
+        let pieces = fill(&call, root, values.lend()).await?;
+        values.restore(pieces);
     }
+    call.finish();
+    Ok(())
+}
+
+#[inline]
+pub(super) fn check_root(root: Rank, size: usize) -> Result<(), String> {
+    if root.index() < size {
+        return Ok(());
+    }
+    Err(format!("the root {root} is out of range: the group has {size} ranks"))
 }
 
 /// Gives the pieces of `whole`, with the root's bytes in them.

@@ -3,7 +3,7 @@
 use std::any::type_name;
 use std::ops::Range;
 
-use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use bytemuck::{Pod, cast_slice};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use super::group::{Call, Group};
 use super::lane::{Lane, cross};
 use super::opening::SMALL_BYTES;
-use super::pieces::{PIECE_BYTES, cut, join, parts};
+use super::pieces::{Lendable, PIECE_BYTES, cut, parts};
 use super::terms::Term;
 use crate::comm::Rank;
 use crate::error::{Error, Result};
@@ -47,7 +47,7 @@ impl Group {
         displacements: &[usize],
     ) -> Result<()> {
         let call = self.call("allgatherv")?;
-        let places = places(&call, own.len(), all.len(), counts, displacements);
+        let places = places(call.rank(), call.size(), own.len(), all.len(), counts, displacements);
         gather(call, ("the counts", &counts), own, all, places).await
     }
 
@@ -75,14 +75,14 @@ impl Group {
 }
 
 /// Where each rank's values go.
-fn places(
-    call: &Call<'_>,
+pub(super) fn places(
+    rank: Rank,
+    size: usize,
     own: usize,
     all: usize,
     counts: &[usize],
     displacements: &[usize],
 ) -> Result<Vec<Range<usize>>, String> {
-    let size = call.size();
     if counts.len() != size || displacements.len() != size {
         return Err(format!(
             "{size} ranks have {} counts and {} displacements",
@@ -90,11 +90,8 @@ fn places(
             displacements.len()
         ));
     }
-    if counts[call.rank().index()] != own {
-        return Err(format!(
-            "{own} values are given, and the count is {}",
-            counts[call.rank().index()]
-        ));
+    if counts[rank.index()] != own {
+        return Err(format!("{own} values are given, and the count is {}", counts[rank.index()]));
     }
     let place = |(&count, &start): (&usize, &usize)| {
         if count > 0 { start..start.saturating_add(count) } else { 0..0 }
@@ -120,11 +117,11 @@ fn in_memory_order(places: &[Range<usize>]) -> Vec<(usize, Range<usize>)> {
     places
 }
 
-async fn gather<T: Pod + Send + Sync>(
+pub(super) async fn gather<T: Pod + Send + Sync>(
     mut call: Call<'_>,
     lengths: (&str, &dyn Term),
     own: &[T],
-    all: &mut Vec<T>,
+    all: &mut impl Lendable,
     places: Result<Vec<Range<usize>>, String>,
 ) -> Result<()> {
     let type_name = type_name::<T>();
@@ -138,12 +135,12 @@ async fn gather<T: Pod + Send + Sync>(
         for (rank, place) in Rank::all(call.size()).zip(places) {
             let values =
                 rest.split_off(..place.len()).ok_or_else(|| call.lane().malformed(rank))?;
-            cast_slice_mut::<_, u8>(all)[place].copy_from_slice(values);
+            all.bytes()[place].copy_from_slice(values);
         }
     } else {
         call.agree(arguments).await?;
-        *all =
-            join(gather_pieces(&call, cast_slice(own), std::mem::take(all).into(), &places).await?);
+        let pieces = gather_pieces(&call, cast_slice(own), all.lend(), &places).await?;
+        all.restore(pieces);
     }
     call.finish();
     Ok(())

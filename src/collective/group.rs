@@ -6,6 +6,7 @@ use futures::future::try_join_all;
 
 use super::keeper::keep;
 use super::lane::Lane;
+use super::team::GpuRoute;
 use super::tree::Tree;
 use super::wires::{LANES, Wires};
 use crate::channel::{Receiver, Sender};
@@ -37,6 +38,7 @@ pub struct Group {
     wires: Arc<Wires>,
     tree: Tree,
     comm: Comm,
+    pub(super) route: GpuRoute,
 }
 
 impl Group {
@@ -58,7 +60,12 @@ impl Group {
         let router = comm.router();
         let wires = Arc::new(Wires::new(name, router.shared_backend(), tags));
         comm.spawn(keep(Arc::clone(&wires), Arc::clone(router), comm.config().long_wait));
-        let group = Self { wires, tree: Tree::flat(comm.rank(), comm.size()), comm: comm.clone() };
+        let group = Self {
+            wires,
+            tree: Tree::flat(comm.rank(), comm.size()),
+            comm: comm.clone(),
+            route: GpuRoute::Unknown,
+        };
         // Nobody goes on until every rank is able to tell the others of its end.
         sender.finish()?;
         receiver.recv().await?;

@@ -31,12 +31,7 @@ impl Lane<'_> {
     /// A buffer that holds `parts`, one after another.
     #[inline]
     pub fn concatenate(self, parts: &[&[u8]]) -> Result<BufferMut> {
-        let mut whole = self.allocate(parts.iter().map(|part| part.len()).sum())?;
-        let mut rest = &mut whole[..];
-        for part in parts {
-            rest.split_off_mut(..part.len()).expect("it has room").copy_from_slice(part);
-        }
-        Ok(whole)
+        self.wires.backend.memory().concatenate(parts).map_err(|error| self.wires.fail(error))
     }
 
     /// Starts a send, for [`sent`](Self::sent) to finish. `data` is not empty.

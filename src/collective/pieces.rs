@@ -49,6 +49,45 @@ pub(super) fn rejoin(mut pieces: Vec<BufferMut>) -> Option<BufferMut> {
 }
 
 /// The vector that all of `pieces` were cut from.
-pub(crate) fn join<T: Pod + Send + Sync>(pieces: Vec<BufferMut>) -> Vec<T> {
+pub(super) fn join<T: Pod + Send + Sync>(pieces: Vec<BufferMut>) -> Vec<T> {
     rejoin(pieces).map_or_else(Vec::new, |whole| whole.freeze().into_vec().expect("whole values"))
+}
+
+/// Memory that a call works on in place: a user's vector, or a pinned copy of a GPU's buffer.
+pub(crate) trait Lendable: Send {
+    fn bytes(&mut self) -> &mut [u8];
+
+    /// Leaves it empty.
+    fn lend(&mut self) -> BufferMut;
+
+    /// Takes back all pieces of what was lent, in any order.
+    fn restore(&mut self, pieces: Vec<BufferMut>);
+}
+
+impl<T: Pod + Send + Sync> Lendable for Vec<T> {
+    fn bytes(&mut self) -> &mut [u8] {
+        bytemuck::cast_slice_mut(self)
+    }
+
+    fn lend(&mut self) -> BufferMut {
+        std::mem::take(self).into()
+    }
+
+    fn restore(&mut self, pieces: Vec<BufferMut>) {
+        *self = join(pieces);
+    }
+}
+
+impl Lendable for BufferMut {
+    fn bytes(&mut self) -> &mut [u8] {
+        self
+    }
+
+    fn lend(&mut self) -> BufferMut {
+        self.split_off(0)
+    }
+
+    fn restore(&mut self, pieces: Vec<BufferMut>) {
+        *self = rejoin(pieces).unwrap_or_else(|| self.lend());
+    }
 }

@@ -5,10 +5,11 @@ use std::any::type_name;
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use futures::future::try_join;
 
+use super::broadcast::check_root;
 use super::group::{Call, Group};
 use super::lane::Lane;
 use super::opening::{Combine, SMALL_BYTES};
-use super::pieces::{cut, join, piece_bytes};
+use super::pieces::{Lendable, cut, piece_bytes};
 use super::reduction::Reduction;
 use super::terms::Term;
 use super::tree::{Role, Step};
@@ -57,10 +58,10 @@ impl Group {
     }
 }
 
-async fn reduce<T: Pod + Send + Sync, R: Reduction<T>>(
+pub(super) async fn reduce<T: Pod + Send + Sync, R: Reduction<T>>(
     mut call: Call<'_>,
     root: Option<Rank>,
-    values: &mut Vec<T>,
+    values: &mut impl Lendable,
     reduction: R,
 ) -> Result<()> {
     let combine: Combine<'_> = &|own, other, step| {
@@ -68,23 +69,24 @@ async fn reduce<T: Pod + Send + Sync, R: Reduction<T>>(
             reduction.apply(cast_slice_mut(own), cast_slice(other), step);
         }
     };
-    let (len, number, type_name) = (values.len(), root.unwrap_or(Rank(0)).0, type_name::<T>());
+    let (len, number, type_name) =
+        (values.bytes().len() / size_of::<T>(), root.unwrap_or(Rank(0)).0, type_name::<T>());
     let terms: [(_, &dyn Term); 4] = [
         ("the type", &type_name),
         ("the length", &len),
         ("the reduction", &R::NAME),
         ("the root", &number),
     ];
-    let arguments = call.check_root(Rank(number)).map(|()| &terms[..]);
-    if size_of_val(&values[..]) <= SMALL_BYTES {
-        let opened = call.open(arguments, cast_slice(values), Some(combine)).await?;
+    let arguments = check_root(Rank(number), call.size()).map(|()| &terms[..]);
+    if values.bytes().len() <= SMALL_BYTES {
+        let opened = call.open(arguments, values.bytes(), Some(combine)).await?;
         if root.is_none_or(|root| root == call.rank()) {
-            cast_slice_mut(values).copy_from_slice(opened.payload());
+            values.bytes().copy_from_slice(opened.payload());
         }
     } else {
         call.agree(arguments).await?;
-        let pieces = cut(std::mem::take(values).into(), piece_bytes::<T>());
-        *values = join(reduce_pieces(&call, root, pieces, size_of::<T>(), combine).await?);
+        let pieces = cut(values.lend(), piece_bytes::<T>());
+        values.restore(reduce_pieces(&call, root, pieces, size_of::<T>(), combine).await?);
     }
     call.finish();
     Ok(())

@@ -131,7 +131,15 @@ impl Wires {
     /// The error for having received the last message of `peer` on `lane`.
     pub async fn peer_ended(&self, peer: Rank, lane: usize) -> Error {
         self.last_messages[lane].fetch_add(1, Ordering::Relaxed);
-        let notice = self.backend.recv_from(peer, self.tag(self.rank, NOTICES));
+        self.ended_by(self.backend.recv_from(peer, self.tag(self.rank, NOTICES))).await
+    }
+
+    /// Waits until any rank has ended the group. It is for a wait on something other than a lane.
+    pub async fn anyone_ended(&self) -> Error {
+        self.ended_by(self.backend.recv_any(self.tag(self.rank, NOTICES))).await
+    }
+
+    async fn ended_by(&self, notice: Request) -> Error {
         if let Err(error) = self.check() {
             return error;
         }
@@ -139,7 +147,7 @@ impl Wires {
             self.last_messages[NOTICES].fetch_add(1, Ordering::Relaxed);
             match postcard::from_bytes(notice.data()) {
                 Ok((rank, cause)) => Error::Aborted { name: self.name.clone(), rank, cause },
-                Err(_) => Error::Malformed(format!("notice from rank {peer}")),
+                Err(_) => Error::Malformed(format!("notice from rank {}", notice.peer)),
             }
         }))
     }

@@ -16,6 +16,7 @@ mod tag_space;
 mod test_some;
 mod topology;
 
+use std::any::Any;
 use std::sync::Arc;
 
 pub use address::{Rank, Tag};
@@ -23,6 +24,7 @@ pub use ext::CommunicatorExt;
 use futures::future::BoxFuture;
 pub use launcher::Launcher;
 pub use local::{LocalCommunicator, Simulation};
+pub(crate) use request::log_unheard;
 pub use request::{Completion, Driver, Incoming, Outcome, Request, Ticket, TransferError};
 pub(crate) use tag_space::check_tags_needed;
 pub use tag_space::{StagedTags, TagSpace};
@@ -52,7 +54,7 @@ use crate::memory::{Buffer, BufferMut, Memory};
 /// })
 /// # .map_err(|error: rankwire::Error| error).unwrap()
 /// ```
-pub trait Communicator: Send + Sync + 'static {
+pub trait Communicator: Any + Send + Sync {
     /// This rank's number in the group.
     fn rank(&self) -> Rank;
 
@@ -153,6 +155,20 @@ pub trait Communicator: Send + Sync + 'static {
     /// Logs each transfer that a task has been waiting for since the call before, once. A
     /// [`Comm`](crate::Comm) calls this every [`long_wait`](crate::Config::long_wait).
     fn log_long_waits(&self) {}
+}
+
+/// Whether `backend` may be given buffers that lie on a GPU. Only our own MPI backend never reads them.
+pub(crate) fn takes_gpu_memory(
+    backend: &dyn Communicator,
+    awareness: crate::config::Awareness,
+) -> bool {
+    #[cfg(feature = "mpi")]
+    return (backend as &dyn Any).is::<MpiCommunicator>() && self::mpi::is_cuda_aware(awareness);
+    #[cfg(not(feature = "mpi"))]
+    {
+        let _ = (backend, awareness);
+        false
+    }
 }
 
 /// What [`Communicator::close`] says about the messages that it discards.

@@ -63,7 +63,7 @@ impl Completion {
         Ok(values)
     }
 
-    fn is_no<T>(&self) -> Error {
+    pub(crate) fn is_no<T>(&self) -> Error {
         let (Self { peer, tag, len, .. }, name) = (self, std::any::type_name::<T>());
         Error::Invalid(format!(
             "the {len} bytes from rank {peer} with tag {tag} are not whole, aligned values of {name}"
@@ -234,7 +234,7 @@ impl Drop for Request {
     }
 }
 
-pub(super) fn log_unheard(error: &TransferError) {
+pub(crate) fn log_unheard(error: &TransferError) {
     tracing::warn!(%error, "a dropped transfer failed");
 }
 

@@ -9,13 +9,16 @@ use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
 use tracing::Instrument;
 
+use super::device::RankDevice;
+use super::held::HeldSends;
 use crate::channel::{Receiver, Router, Sender};
 use crate::comm::{
     Communicator, Incoming, Leftovers, Rank, Request, Tag, Topology, check_tags_needed,
+    takes_gpu_memory,
 };
 use crate::config::Config;
 use crate::error::{Error, Result, panic_cause};
-use crate::memory::{Budget, Buffer, BufferMut, Memory};
+use crate::memory::{Budget, Buffer, BufferMut, Device, Memory};
 use crate::runtime::{self, logging_long_wait};
 
 /// A rank's handle on its group: a [`Communicator`] that also has channels and shuffles.
@@ -37,6 +40,8 @@ struct Shared {
     heritage: Heritage,
     runtime: Handle,
     shutdown: Notify,
+    held: Arc<HeldSends>,
+    takes_gpu_memory: bool,
 }
 
 /// What a group passes on to those that are split from it.
@@ -46,6 +51,7 @@ struct Heritage {
     budget: Budget,
     world_rank: Rank,
     world_size: usize,
+    device: Arc<RankDevice>,
 }
 
 /// How many cores a rank has.
@@ -88,6 +94,7 @@ impl Comm {
             budget,
             world_rank: backend.rank(),
             world_size: backend.size(),
+            device: Arc::new(RankDevice::new(backend.topology())),
         };
         Self::assemble(backend, config, heritage).await
     }
@@ -145,6 +152,8 @@ impl Comm {
             heritage,
             runtime,
             shutdown: Notify::new(),
+            held: Arc::default(),
+            takes_gpu_memory: takes_gpu_memory(&*backend, config.cuda_aware_mpi),
         });
         let (closing, closed) = watch::channel(false);
         let comm = Self { backend, shared, closed };
@@ -177,6 +186,32 @@ impl Comm {
     /// The memory budget that this rank's shuffles share, unless they are given another.
     pub fn budget(&self) -> &Budget {
         &self.shared.heritage.budget
+    }
+
+    /// This rank's GPU, which is opened at the first call. A node's ranks take its GPUs in turn.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Device::open`].
+    pub async fn device(&self) -> Result<Device> {
+        self.shared.heritage.device.get(self.config()).await
+    }
+
+    /// Whether messages go between GPU memory and MPI with no copy on the host.
+    pub fn is_cuda_aware(&self) -> bool {
+        self.shared.takes_gpu_memory
+    }
+
+    /// Sends `data` once it is there, but in the order of this call.
+    pub(super) fn send_when_ready(
+        &self,
+        to: Rank,
+        tag: Tag,
+        data: BoxFuture<'static, Result<Buffer>>,
+    ) -> Request {
+        let (request, task) = self.shared.held.hold(Arc::clone(&self.backend), to, tag, data);
+        self.spawn(task);
+        request
     }
 
     pub(crate) fn runtime(&self) -> &Handle {
@@ -247,6 +282,7 @@ async fn keep(backend: Arc<dyn Communicator>, shared: Arc<Shared>, closed: watch
     }
     tracing::debug!(rank = %backend.rank(), "closing");
     shared.router.close();
+    shared.held.all_started().await;
     // The router goes on serving until every rank has come this far.
     logging_long_wait(backend.rank().0, "shutdown", long_wait, backend.close(Leftovers::Report))
         .await;
@@ -284,6 +320,9 @@ impl Communicator for Comm {
 
     #[inline]
     fn send(&self, to: Rank, tag: Tag, data: Buffer) -> Request {
+        if self.shared.held.holds(to, tag) {
+            return self.send_when_ready(to, tag, std::future::ready(Ok(data)).boxed());
+        }
         self.backend.send(to, tag, data)
     }
 
@@ -308,7 +347,9 @@ impl Communicator for Comm {
 
     fn close(&self, leftovers: Leftovers) -> BoxFuture<'static, ()> {
         self.shared.router.close();
-        drop(self.backend.close(leftovers));
+        if self.shared.held.is_empty() {
+            drop(self.backend.close(leftovers));
+        }
         self.shared.shutdown.notify_one();
         let mut closed = self.closed.clone();
         // The keeper is dropped early only with its runtime, and then there is nothing to wait for.

@@ -81,6 +81,10 @@ impl Budget {
         Self::new(limit.try_into().unwrap_or(usize::MAX))
     }
 
+    pub(crate) fn try_reserve(&self, bytes: usize) -> Option<Reservation> {
+        self.0.try_reserve(bytes).then(|| Reservation { budget: self.clone(), bytes })
+    }
+
     pub(crate) fn reserve(&self, bytes: usize) -> Reservation {
         self.0.reserve(bytes);
         Reservation { budget: self.clone(), bytes }

@@ -2,6 +2,9 @@
 //!
 //! Invariant: no other buffer covers any byte of a [`BufferMut`], or of a [`Buffer`] that is marked
 //! exclusive.
+//!
+//! The library also wraps GPU memory in these, for an MPI that can use it. Such a buffer never reaches
+//! a user. It is never dereferenced, and is copied only by [`BufferMut::copy_front`].
 
 use std::any::Any;
 use std::fmt;
@@ -12,6 +15,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use bytemuck::Pod;
 use bytes::Bytes;
+
+use super::device::Allocation;
+use crate::error::Error;
 
 /// Initialised bytes, and whatever keeps them alive.
 #[derive(Clone)]
@@ -31,6 +37,11 @@ impl View {
     fn bytes(&self) -> &[u8] {
         // SAFETY: the owner keeps the bytes alive, and only a unique view writes to them.
         unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len) }
+    }
+
+    #[inline]
+    fn on_gpu(&self) -> Option<&Allocation> {
+        self.owner.downcast_ref()
     }
 
     #[inline]
@@ -57,6 +68,46 @@ impl BufferMut {
         owner: Arc<dyn Any + Send + Sync>,
     ) -> Self {
         Self(View { start, len, owner })
+    }
+
+    /// # Safety
+    ///
+    /// The bytes lie in `allocation`, no stream uses them, and the buffer goes only to a backend that
+    /// takes GPU memory.
+    pub(crate) unsafe fn over_gpu(address: usize, len: usize, allocation: Arc<Allocation>) -> Self {
+        let start = NonNull::new(std::ptr::with_exposed_provenance_mut(address));
+        Self(View { start: start.expect("a block is not null"), len, owner: allocation })
+    }
+
+    /// Its length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.0.len
+    }
+
+    /// Whether it has no bytes.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.len == 0
+    }
+
+    #[cfg(feature = "mpi")]
+    #[inline]
+    pub(crate) fn raw_front(&mut self, len: usize) -> NonNull<[u8]> {
+        assert!(len <= self.0.len);
+        NonNull::slice_from_raw_parts(self.0.start, len)
+    }
+
+    /// Copies the first `len` bytes of `source`. If either is on a GPU it blocks for the copy.
+    pub(crate) fn copy_front(&mut self, source: &Buffer, len: usize) -> Result<(), Error> {
+        let Some(gpu) = self.0.on_gpu().or(source.view.on_gpu()) else {
+            self[..len].copy_from_slice(&source[..len]);
+            return Ok(());
+        };
+        assert!(len <= self.0.len.min(source.view.len));
+        let [to, from] = [&self.0, &source.view].map(|view| view.start.expose_provenance().get());
+        // SAFETY: both are long enough, and no other buffer covers ours.
+        unsafe { gpu.copy_now(to, from, len) }
     }
 
     /// Makes the buffer shareable. [`Buffer::try_into_mut`] undoes this.
@@ -130,6 +181,28 @@ impl Buffer {
         let bytes = (*owner).as_ref();
         let (start, len) = (NonNull::from(bytes).cast(), bytes.len());
         Self { view: View { start, len, owner }, access: READ_ONLY.into() }
+    }
+
+    /// Its length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.view.len
+    }
+
+    /// Whether it has no bytes.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.view.len == 0
+    }
+
+    #[cfg(feature = "mpi")]
+    #[inline]
+    pub(crate) fn raw(&self) -> NonNull<[u8]> {
+        NonNull::slice_from_raw_parts(self.view.start, self.view.len)
+    }
+
+    pub(crate) fn is_on_gpu(&self) -> bool {
+        self.view.on_gpu().is_some()
     }
 
     /// Shares a part of the buffer, which keeps the whole allocation alive.

@@ -2,7 +2,7 @@
 
 use std::ptr::{self, NonNull};
 
-use super::{Block, Resource};
+use super::{Block, Resource, Stream};
 use crate::error::{Error, Result};
 
 const HUGE_PAGE: usize = 2 << 20;
@@ -18,7 +18,7 @@ unsafe impl Resource for HostPages {
         true
     }
 
-    fn allocate(&self, bytes: usize) -> Result<Block> {
+    fn allocate(&self, bytes: usize, _: Option<&Stream>) -> Result<Block> {
         let mapped = bytes.saturating_add(slack(bytes));
         let access = libc::PROT_READ | libc::PROT_WRITE;
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
@@ -40,7 +40,8 @@ unsafe impl Resource for HostPages {
         Ok(Block { start, len: bytes, token: skipped })
     }
 
-    unsafe fn free(&self, block: Block) {
+    unsafe fn free(&self, block: Block, stream: Option<&Stream>) {
+        stream.into_iter().for_each(Stream::block);
         // SAFETY: this is the mapping that `allocate` made, and the caller is done with it.
         unsafe {
             let base = block.start.sub(block.token);

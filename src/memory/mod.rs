@@ -1,12 +1,17 @@
 //! Owned buffers and the resources that they come from.
 //!
 //! A [`Resource`] hands out raw blocks, and resources stack: a [`Pool`] is a resource over another.
-//! [`Memory`] turns blocks into buffers that free themselves.
+//! [`Memory`] turns blocks of host memory into buffers that free themselves, and a [`Device`] does the
+//! same for a GPU.
 
-mod arena;
+mod adaptors;
+
 mod budget;
 mod buffer;
 mod compression;
+#[cfg(feature = "cuda")]
+mod cuda;
+pub(crate) mod device;
 mod host;
 mod pool;
 mod spill;
@@ -14,10 +19,12 @@ mod spill;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+pub use adaptors::{Counted, Counts, Limited, Retrying};
 pub(crate) use budget::Reservation;
 pub use budget::{Account, Budget};
 pub use buffer::{Buffer, BufferMut};
 pub(crate) use compression::{compress, decompress};
+pub use device::{Device, DeviceBuffer, DriverMemory, GpuInfo, MemoryKind, Stream};
 pub use host::HostPages;
 pub use pool::{Pool, PoolUsage};
 pub(crate) use spill::{SpillFile, Spilled, default_spill_folder};
@@ -55,19 +62,21 @@ pub unsafe trait Resource: Send + Sync + 'static {
     /// Whether the CPU can read and write the blocks. The answer never changes.
     fn on_host(&self) -> bool;
 
-    /// Takes a block of at least `bytes`, which is not 0.
+    /// Takes a block of at least `bytes`, which is not 0. With a `stream`, it is only for work that
+    /// comes after what that stream has now been given.
     ///
     /// # Errors
     ///
     /// [`Error::OutOfMemory`](crate::Error::OutOfMemory).
-    fn allocate(&self, bytes: usize) -> Result<Block>;
+    fn allocate(&self, bytes: usize, stream: Option<&Stream>) -> Result<Block>;
 
     /// Gives a block back.
     ///
     /// # Safety
     ///
-    /// `block` came unchanged from this resource's `allocate`, and its memory is no longer in use.
-    unsafe fn free(&self, block: Block);
+    /// `block` came unchanged from this resource's `allocate`, and its memory is no longer in use,
+    /// except by work that `stream` has been given.
+    unsafe fn free(&self, block: Block, stream: Option<&Stream>);
 }
 
 /// A cheap, cloneable handle that makes buffers from a host [`Resource`].
@@ -106,7 +115,7 @@ impl Memory {
     ///
     /// [`Error::OutOfMemory`](crate::Error::OutOfMemory).
     pub fn allocate(&self, len: usize) -> Result<BufferMut> {
-        let block = self.0.allocate(len.max(1))?;
+        let block = self.0.allocate(len.max(1), None)?;
         let start = block.start;
         let loan = Loan { block: Some(block), resource: Arc::clone(&self.0) };
         // SAFETY: by the contract of `Resource` these bytes are ours alone, and initialised, for
@@ -122,6 +131,24 @@ impl Memory {
     pub fn copy(&self, bytes: &[u8]) -> Result<Buffer> {
         let mut buffer = self.allocate(bytes.len())?;
         buffer.copy_from_slice(bytes);
+        Ok(buffer.freeze())
+    }
+
+    /// A buffer that holds `parts`, one after another.
+    #[inline]
+    pub(crate) fn concatenate(&self, parts: &[impl AsRef<[u8]>]) -> Result<BufferMut> {
+        let mut whole = self.allocate(parts.iter().map(|part| part.as_ref().len()).sum())?;
+        let mut rest = &mut whole[..];
+        for part in parts.iter().map(AsRef::as_ref) {
+            rest.split_off_mut(..part.len()).expect("it has room").copy_from_slice(part);
+        }
+        Ok(whole)
+    }
+
+    /// A copy of the front of a buffer that may lie on a GPU.
+    pub(crate) fn copy_front(&self, source: &Buffer, len: usize) -> Result<Buffer> {
+        let mut buffer = self.allocate(len)?;
+        buffer.copy_front(source, len)?;
         Ok(buffer.freeze())
     }
 }
@@ -142,7 +169,7 @@ impl Drop for Loan {
     fn drop(&mut self) {
         if let Some(block) = self.block.take() {
             // SAFETY: the block is from this resource, and no buffer refers to it any more.
-            unsafe { self.resource.free(block) }
+            unsafe { self.resource.free(block, None) }
         }
     }
 }

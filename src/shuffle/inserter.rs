@@ -76,6 +76,10 @@ impl Inserter {
         }
     }
 
+    pub(super) fn is_own(&self, partition: usize) -> Result<bool> {
+        Ok(self.owner(partition)? == self.shared.store.setup.rank)
+    }
+
     /// A handle on the shuffle's statistics, which outlives the inserter.
     pub fn monitor(&self) -> Monitor {
         Monitor(Arc::clone(&self.shared.store))

@@ -24,6 +24,7 @@
 //! ```
 
 mod chunk;
+mod gpu;
 mod inserter;
 mod ownership;
 mod partition;
@@ -36,6 +37,7 @@ use std::sync::Arc;
 
 pub use chunk::Chunk;
 pub(crate) use chunk::Place;
+pub use gpu::{DeviceChunk, DeviceInserter, DevicePartition};
 pub use inserter::Inserter;
 pub use ownership::Ownership;
 #[cfg(feature = "arrow")]

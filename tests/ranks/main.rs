@@ -29,6 +29,8 @@ mod shuffle;
 mod soak;
 #[path = "../common/suite.rs"]
 mod suite;
+#[path = "../common/swaps.rs"]
+mod swaps;
 mod waiting;
 
 const MODULES: &[&[suite::Case]] = &[

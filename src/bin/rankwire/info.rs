@@ -2,6 +2,7 @@
 
 use rankwire::collective::Group;
 use rankwire::comm::Launcher;
+use rankwire::memory::{Device, GpuInfo};
 use rankwire::{Comm, Communicator, Cores, Error, Rank};
 
 pub async fn run(comm: &Comm, json: bool) -> rankwire::Result<String> {
@@ -9,6 +10,7 @@ pub async fn run(comm: &Comm, json: bool) -> rankwire::Result<String> {
     let launcher = Launcher::detect().map(|launcher| launcher.name);
     let (version, backend, nodes) =
         (env!("CARGO_PKG_VERSION"), comm.backend(), comm.topology().nodes());
+    let (gpus, nccl, cuda_aware) = (Device::list(), Device::nccl_version(), comm.is_cuda_aware());
     if json {
         return Ok(serde_json::json!({
             "version": version,
@@ -18,6 +20,9 @@ pub async fn run(comm: &Comm, json: bool) -> rankwire::Result<String> {
             "nodes": nodes,
             "tag_bound": comm.tag_bound(),
             "cores": cores, "memory_limit": comm.budget().limit(),
+            "gpus": gpus.unwrap_or_default(),
+            "cuda_aware_mpi": cuda_aware,
+            "nccl": nccl,
             "config": comm.config(),
         })
         .to_string());
@@ -25,14 +30,37 @@ pub async fn run(comm: &Comm, json: bool) -> rankwire::Result<String> {
     let config =
         toml::to_string(comm.config()).map_err(|cause| Error::Config(cause.to_string()))?;
     Ok(format!(
-        "rankwire   {version}\nbackend    {backend}\nlauncher   {}\nranks      {}\nnodes      {nodes}\ntag bound  {}\ncores      {}\nmemory     {} per rank\n\n# Settings in force\n{}",
+        "rankwire   {version}\nbackend    {backend}\nlauncher   {}\nranks      {}\nnodes      {nodes}\ntag bound  {}\ncores      {}\nmemory     {} per rank\n{}\n\n# Settings in force\n{}",
         launcher.unwrap_or("none"),
         comm.size(),
         comm.tag_bound(),
         describe_cores(comm, &cores),
         indicatif::HumanBytes(comm.budget().limit() as u64),
+        describe_gpus(gpus, cuda_aware, nccl),
         config.trim_end(),
     ))
+}
+
+/// Those of this rank's node.
+fn describe_gpus(
+    gpus: rankwire::Result<Vec<GpuInfo>>,
+    cuda_aware: bool,
+    nccl: Option<u32>,
+) -> String {
+    let describe =
+        |gpu: &GpuInfo| format!("{} ({})", gpu.name, indicatif::HumanBytes(gpu.memory as u64));
+    let gpus = match gpus {
+        Ok(gpus) => gpus.iter().map(describe).collect::<Vec<_>>().join(", "),
+        Err(Error::Device(cause)) => format!("none: {cause}"),
+        Err(other) => format!("none: {other}"),
+    };
+    let nccl = nccl.map_or("none".into(), |code| {
+        format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100)
+    });
+    format!(
+        "GPUs       {gpus}\nCUDA-aware {}\nNCCL       {nccl}",
+        if cuda_aware { "yes" } else { "no" }
+    )
 }
 
 /// The cores per rank, and how to get more if most of a node sits idle.

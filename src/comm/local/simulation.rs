@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use crate::comm::address::Envelope;
 use crate::error::{Error, Result};
-use crate::memory::{Block, HostPages, Memory, Pool, Resource};
+use crate::memory::{Block, HostPages, Memory, Pool, Resource, Stream};
 
 /// How the in-process network misbehaves. The default is a perfect network.
 ///
@@ -75,16 +75,16 @@ unsafe impl Resource for Unreliable {
         true
     }
 
-    fn allocate(&self, bytes: usize) -> Result<Block> {
+    fn allocate(&self, bytes: usize, stream: Option<&Stream>) -> Result<Block> {
         if self.random.lock().f64() < self.rate {
             return Err(Error::OutOfMemory { bytes, cause: "simulated fault".into() });
         }
-        self.pool.allocate(bytes)
+        self.pool.allocate(bytes, stream)
     }
 
-    unsafe fn free(&self, block: Block) {
+    unsafe fn free(&self, block: Block, stream: Option<&Stream>) {
         // SAFETY: the caller's promise.
-        unsafe { self.pool.free(block) }
+        unsafe { self.pool.free(block, stream) }
     }
 }
 

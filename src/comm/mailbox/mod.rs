@@ -442,7 +442,7 @@ impl<H> Message<H> {
         let Body::Here(borrowed) = std::mem::replace(&mut self.body, Body::Moving) else {
             unreachable!("a settled message that has a lender is here");
         };
-        self.body = memory.copy(&borrowed[..self.len]).into();
+        self.body = memory.copy_front(&borrowed, self.len).into();
         receives[lender].target = Target::Own(reclaim(borrowed));
     }
 }
@@ -457,17 +457,19 @@ impl Receive {
         };
         let buffer = match self.target {
             Target::Lent(_) => data,
-            Target::Pool if data.len() == len && is_aligned(&data) => data,
+            Target::Pool if data.len() == len && !data.is_on_gpu() && is_aligned(&data) => data,
             // It lies in the buffer of a receive that was dropped.
             Target::Pool => {
-                memory.copy(&data[..len]).map_err(|error| TransferError::new(error, None))?
+                memory.copy_front(&data, len).map_err(|error| TransferError::new(error, None))?
             }
             Target::Own(ref buffer) if buffer.len() < len => {
                 let capacity = buffer.len();
                 return Err(self.fail(Error::TooLong { peer: peer.0, tag: tag.0, capacity }));
             }
             Target::Own(mut buffer) => {
-                buffer[..len].copy_from_slice(&data[..len]);
+                if let Err(error) = buffer.copy_front(&data, len) {
+                    return Err(TransferError::new(error, Some(buffer.freeze())));
+                }
                 buffer.freeze()
             }
         };

@@ -4,6 +4,7 @@
 //! decides who drives it, and `background` drives when nobody else does.
 
 mod admission;
+mod awareness;
 mod background;
 mod engine;
 mod environment;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+pub(super) use awareness::is_cuda_aware;
 pub use environment::Mpi;
 use futures::FutureExt;
 use futures::future::BoxFuture;

@@ -5,6 +5,7 @@
 
 use std::ffi::{CStr, c_int};
 use std::mem::MaybeUninit;
+use std::ptr::NonNull;
 
 use ::mpi::ffi;
 
@@ -169,10 +170,14 @@ pub(super) struct Matched(Handle<ffi::MPI_Message>);
 impl Matched {
     /// Receives the message, which is `into.len()` bytes long. It waits for the sender unless the
     /// message was sent eagerly.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else uses `into` meanwhile.
     #[inline]
-    pub fn receive(mut self, into: &mut [u8]) -> Called<()> {
-        let start = into.as_mut_ptr().cast();
-        // SAFETY: the message is matched once and fits the buffer, which is borrowed throughout.
+    pub unsafe fn receive(mut self, into: NonNull<[u8]>) -> Called<()> {
+        let start = into.as_ptr().cast();
+        // SAFETY: the message is matched once and fits the buffer.
         check(as_bytes(into.len(), |count, datatype| unsafe {
             ffi::MPI_Mrecv(start, count, datatype, &mut self.0.0, ffi::RSMPI_STATUS_IGNORE)
         }))
@@ -182,8 +187,8 @@ impl Matched {
     ///
     /// The message is `into.len()` bytes long, and `into` is left alone until the request completes.
     #[inline]
-    pub unsafe fn start(mut self, into: &mut [u8]) -> Called<RawRequest> {
-        let (start, len) = (into.as_mut_ptr().cast(), into.len());
+    pub unsafe fn start(mut self, into: NonNull<[u8]>) -> Called<RawRequest> {
+        let (start, len) = (into.as_ptr().cast(), into.len());
         // SAFETY: the caller's promise. MPI writes the request.
         unsafe {
             output(|request| {
@@ -220,7 +225,11 @@ impl RawComm {
     ///
     /// `data` stays alive and unchanged until the request completes.
     #[inline]
-    pub unsafe fn isend(self, Envelope { peer, tag }: Envelope, data: &[u8]) -> Called<RawRequest> {
+    pub unsafe fn isend(
+        self,
+        Envelope { peer, tag }: Envelope,
+        data: NonNull<[u8]>,
+    ) -> Called<RawRequest> {
         let (peer, tag) = (peer.0 as c_int, tag.0 as c_int);
         // SAFETY: the caller's promise. MPI writes the request.
         unsafe {

@@ -77,7 +77,7 @@ pub(super) struct Started(Called<RawRequest>, Option<MessageId>, std::mem::Manua
 impl Bulk {
     pub fn start(mut self) -> Started {
         // SAFETY: `len` is the message's length. The buffer is leaked, or kept until completion.
-        let request = unsafe { self.message.start(&mut self.into[..self.len]) };
+        let request = unsafe { self.message.start(self.into.raw_front(self.len)) };
         Started(request, self.id, std::mem::ManuallyDrop::new(self.into))
     }
 }
@@ -144,7 +144,7 @@ impl Transfers {
     ) -> Result<Option<Ticket>> {
         self.events += 1;
         self.ledger.mailbox.closed().cloned().map_or(Ok(()), Err)?;
-        let bytes = data.as_deref().unwrap_or_default();
+        let bytes = data.as_ref().expect("a send has data").raw();
         let request = match self.admission.verdict(envelope) {
             Verdict::Refuse => return Err(too_many_envelopes()),
             Verdict::Queue => None,
@@ -368,7 +368,8 @@ impl Transfers {
         self.fetching += 1;
         match into.map_or_else(|| self.memory.allocate(len), Ok) {
             Ok(mut into) if len <= INLINE_BYTES => {
-                let result = message.receive(&mut into[..len]);
+                // SAFETY: the buffer is ours.
+                let result = unsafe { message.receive(into.raw_front(len)) };
                 self.settle(id, into, result);
             }
             Ok(into) if len > BULK_BYTES => self.bulk.push_back(Bulk { id, message, len, into }),
@@ -444,7 +445,7 @@ impl Transfers {
     fn start_queued(&mut self, envelope: Envelope) {
         while let Some((ticket, data)) = self.admission.next(envelope) {
             // SAFETY: the buffer is kept, just below, until the request completes.
-            match unsafe { self.comm.isend(envelope, &data) } {
+            match unsafe { self.comm.isend(envelope, data.raw()) } {
                 Ok(request) => {
                     self.admission.started(envelope);
                     self.live.push(request, Live::Send(ticket, envelope, data));

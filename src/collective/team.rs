@@ -1,0 +1,150 @@
+//! A group's NCCL communicator: whether there is one, and running a call on it.
+//!
+//! NCCL cannot tell that a rank has given up. So while a rank waits for it, it also listens for the
+//! group's notices, and then aborts it. A barrier ends each call, so that no notice is from a rank
+//! that has merely finished first.
+
+use std::sync::Arc;
+
+use futures::channel::oneshot;
+
+use super::group::{Call, Group};
+use super::opening::Arguments;
+use crate::comm::Rank;
+use crate::error::{Error, Result};
+use crate::memory::device::driver::{Team, TeamId, TeamWork};
+use crate::memory::{Device, DeviceBuffer};
+
+/// How a group's collectives on GPU memory go. All ranks decide the same at the first one.
+pub(super) enum GpuRoute {
+    Unknown,
+    Staged,
+    Nccl(Nccl),
+}
+
+pub(super) struct Nccl {
+    team: Arc<dyn Team>,
+    /// With a stream of its own, so that no other group's work can get in front.
+    device: Device,
+}
+
+impl Group {
+    /// Whether collectives on buffers of `device` use NCCL. They do if every rank has the same
+    /// version of it and a GPU to itself. The first call or collective decides, on all ranks together.
+    ///
+    /// # Errors
+    ///
+    /// See [`Group`].
+    pub async fn uses_nccl(&mut self, device: &Device) -> Result<bool> {
+        if let GpuRoute::Unknown = self.route {
+            self.route = self.find_route(device).await?;
+        }
+        Ok(matches!(self.route, GpuRoute::Nccl(_)))
+    }
+
+    async fn find_route(&mut self, device: &Device) -> Result<GpuRoute> {
+        let kind = self.comm().config().nccl.then(|| device.driver().team_kind()).flatten();
+        let mut call = self.call("the choice of NCCL")?;
+        let (lane, rank, size) = (call.lane(), call.rank(), call.size());
+        let own = postcard::to_stdvec(&(kind, device.info().uuid)).expect("numbers");
+        let all = call.open_with_each(Ok(&[]), &[&own]).await?;
+        let mut gpus: Vec<(Option<u32>, [u8; 16])> =
+            all.iter().filter_map(|each| postcard::from_bytes(each).ok()).collect();
+        gpus.sort_unstable();
+        gpus.dedup();
+        if kind.is_none() || gpus.iter().filter(|(other, _)| *other == kind).count() < size {
+            call.finish();
+            return Ok(GpuRoute::Staged);
+        }
+        let id = (rank == Rank(0))
+            .then(|| device.driver().new_team_id())
+            .transpose()
+            .map_err(|error| lane.fail(error))?;
+        let id = call.open(Ok(&[]), id.as_ref().map_or(&[], |id| id), None).await?;
+        let id = TeamId::try_from(id.payload()).map_err(|_| lane.malformed(Rank(0)))?;
+        let device = device.with_new_stream().map_err(|error| lane.fail(error))?;
+        let blocks = device.driver().joining_blocks();
+        let joining =
+            move || Ok(Nccl { team: device.driver().join_team(&id, rank.index(), size)?, device });
+        let nccl = call
+            .unless_ended(async { if blocks { on_own_thread(joining).await } else { joining() } })
+            .await?;
+        call.agree(Ok(&[])).await?;
+        call.finish();
+        Ok(GpuRoute::Nccl(nccl))
+    }
+
+    /// Does on NCCL the work that `prepare` makes for `buffer`, once all ranks agree.
+    pub(super) async fn on_nccl<T: bytemuck::Pod>(
+        &mut self,
+        operation: &'static str,
+        arguments: Arguments<'_>,
+        buffer: &mut DeviceBuffer<T>,
+        prepare: impl FnOnce(&mut DeviceBuffer<T>) -> Result<TeamWork>,
+    ) -> Result<()> {
+        // If this is dropped or fails, the communicator goes with it, which aborts its work.
+        let GpuRoute::Nccl(nccl) = std::mem::replace(&mut self.route, GpuRoute::Staged) else {
+            unreachable!("the route has been found");
+        };
+        let mut call = self.call(operation)?;
+        let same_gpu =
+            nccl.device.check_same_gpu(buffer.device()).map_err(|error| error.to_string());
+        // NCCL's kernels spin until all ranks' have started, so none starts before all can.
+        buffer.ready().await.map_err(|error| call.lane().fail(error))?;
+        let mut result = call.agree(same_gpu.and(arguments)).await;
+        if result.is_ok() {
+            call.unless_ended(async { nccl.run(prepare(buffer)?, buffer).await }).await?;
+            result = call.agree(Ok(&[])).await;
+        }
+        if result.is_ok() {
+            call.finish();
+        }
+        drop(call);
+        self.route = GpuRoute::Nccl(nccl);
+        result
+    }
+}
+
+impl Nccl {
+    async fn run<T: bytemuck::Pod>(
+        &self,
+        work: TeamWork,
+        buffer: &mut DeviceBuffer<T>,
+    ) -> Result<()> {
+        let (team, device, allocation) =
+            (Arc::clone(&self.team), self.device.clone(), buffer.allocation());
+        device.stream().wait(&buffer.last_use()?)?;
+        device.reap();
+        let enqueueing = tokio::task::spawn_blocking(move || {
+            // SAFETY: the memory is kept until the work is done, and all ranks have agreed on it.
+            let enqueued = unsafe { team.enqueue(&work, device.stream().queue()) };
+            enqueued.and(device.retire(device.stream(), allocation))
+        });
+        let done = enqueueing.await.unwrap_or(Err(Error::ShutDown))?;
+        done.passed_unless(|| self.team.check()).await?;
+        buffer.used_until(done)
+    }
+}
+
+impl Call<'_> {
+    /// Awaits something that needs the other ranks, but is not on a lane.
+    async fn unless_ended<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! {
+            biased;
+            done = work => done.map_err(|error| self.lane().fail(error)),
+            error = self.wires.anyone_ended() => Err(error),
+        }
+    }
+}
+
+/// For work that may block for ever, which would keep a runtime from ending.
+async fn on_own_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let (reply, result) = oneshot::channel();
+    let thread = std::thread::Builder::new().name("rankwire-nccl".into());
+    thread
+        .spawn(move || drop(reply.send(work())))
+        .map_err(|cause| Error::Device(format!("no thread: {cause}")))?;
+    result.await.unwrap_or_else(|_| Err(Error::Device("NCCL's set-up has panicked".into())))
+}

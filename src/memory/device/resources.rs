@@ -1,0 +1,78 @@
+//! The driver's own allocators, as resources.
+
+use std::sync::Arc;
+
+use super::Stream;
+use super::driver::Driver;
+use crate::error::Result;
+use crate::memory::{Block, Resource};
+
+/// Which of the driver's allocators.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MemoryKind {
+    /// `cuMemAlloc`. It is slow, and a free waits for the GPU.
+    Plain,
+    /// `cuMemAllocAsync`: the driver's own stream-ordered pool.
+    Async,
+    /// `cuMemHostAlloc`: host memory that the GPU can copy to and from by itself.
+    Pinned,
+}
+
+/// A [`Resource`] that calls the driver for each block. See [`Device::driver_memory`](super::Device::driver_memory).
+pub struct DriverMemory {
+    driver: Arc<dyn Driver>,
+    kind: MemoryKind,
+}
+
+impl DriverMemory {
+    pub(super) fn new(driver: Arc<dyn Driver>, kind: MemoryKind) -> Self {
+        Self { driver, kind }
+    }
+
+    /// Makes a call of the async allocator in the order of `stream`, or else at once.
+    fn in_order<T>(&self, stream: Option<&Stream>, call: impl FnOnce(&Stream) -> T) -> Result<T> {
+        let own = if stream.is_none() { Some(Stream::new(&*self.driver)?) } else { None };
+        let result = call(stream.or(own.as_ref()).expect("one of the two"));
+        own.iter().for_each(Stream::block);
+        Ok(result)
+    }
+}
+
+// SAFETY: the driver's blocks are disjoint, and aligned to at least 256 bytes. Pinned ones are
+// host memory that the kernel has filled.
+unsafe impl Resource for DriverMemory {
+    fn on_host(&self) -> bool {
+        self.kind == MemoryKind::Pinned
+    }
+
+    fn allocate(&self, bytes: usize, stream: Option<&Stream>) -> Result<Block> {
+        let start = if self.kind == MemoryKind::Async {
+            self.in_order(stream, |stream| {
+                self.driver.allocate(self.kind, bytes, Some(stream.queue()))
+            })?
+        } else {
+            self.driver.allocate(self.kind, bytes, None)
+        };
+        Ok(Block { start: start?, len: bytes, token: 0 })
+    }
+
+    unsafe fn free(&self, Block { start, len, .. }: Block, stream: Option<&Stream>) {
+        // SAFETY: the caller's promise, and any stream is either passed on or waited for.
+        let free = |stream: Option<&Stream>| unsafe {
+            self.driver.free(self.kind, start, len, stream.map(Stream::queue))
+        };
+        if self.kind == MemoryKind::Async {
+            // A driver that makes no stream has failed, and takes nothing back.
+            drop(self.in_order(stream, |stream| free(Some(stream))));
+        } else {
+            stream.into_iter().for_each(Stream::block);
+            free(None);
+        }
+    }
+}
+
+impl std::fmt::Debug for DriverMemory {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "DriverMemory({:?} of {})", self.kind, self.driver.info().name)
+    }
+}
