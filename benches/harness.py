@@ -48,6 +48,7 @@ def output_of(command: Sequence[Argument], env: dict[str, str] | None = None) ->
 class Bench:
     command: str
     rust_cases: str
+    memory_cases: str
     memory: Path
     """A scratch folder on tmpfs."""
     disk: Path

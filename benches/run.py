@@ -54,8 +54,10 @@ def main() -> None:
         tempfile.TemporaryDirectory(dir="/dev/shm") as memory,
         tempfile.TemporaryDirectory(dir=arguments.build.parent) as disk,
     ):
-        command, rust_cases = built(arguments.build, "rankwire"), built(arguments.build, "cases")
-        bench = Bench(command, rust_cases, Path(memory), Path(disk), arguments.quick)
+        command, cases_path, memory_path = (
+            built(arguments.build, name) for name in ["rankwire", "cases", "memory"]
+        )
+        bench = Bench(command, cases_path, memory_path, Path(memory), Path(disk), arguments.quick)
         for name in names:
             for result in cases[name](bench):
                 result["speedup"] = result["peer"] / result["ours"]

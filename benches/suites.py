@@ -1,5 +1,7 @@
 """The cases of each suite."""
 
+import json
+import subprocess
 from collections.abc import Callable, Iterator
 
 import gradients
@@ -19,6 +21,11 @@ def without_single_copy(bench: Bench) -> Iterator[Result]:
         "bandwidth_64mib", env={"OMPI_MCA_btl_vader_single_copy_mechanism": "none"}
     ):
         yield found | {"case": "bandwidth_64mib_no_cma"}
+
+
+def pools(bench: Bench) -> Iterator[Result]:
+    """It says on standard error what it skips."""
+    return map(json.loads, subprocess.check_output(bench.memory_cases).splitlines())
 
 
 SUITES: dict[str, dict[str, Case]] = {
@@ -65,4 +72,5 @@ SUITES: dict[str, dict[str, Case]] = {
         "border_narrow": rust("border border_narrow 3"),
         "border_delay": rust("border_delay", ranks=1),
     },
+    "memory": {"pools": pools},
 }

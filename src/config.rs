@@ -225,6 +225,13 @@ mod tests {
     }
 
     #[test]
+    fn the_profiles_load() {
+        for text in [include_str!("../config/cluster.toml"), include_str!("../config/gpu.toml")] {
+            assert_ne!(load(text, &[]).unwrap(), Config::default());
+        }
+    }
+
+    #[test]
     fn variables_override_the_file_and_leave_the_rest_exact() {
         let file = "\u{feff}ranks = 3\r\nspin = '1ms'\r\nreceive_credit = 1234567\r\n";
         let variables = [("RANKWIRE_RANKS", "5"), ("RANKWIRE_SEND_CREDIT", "2GB"), ("HOME", "/")];

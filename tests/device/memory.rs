@@ -13,6 +13,7 @@ use crate::{delay, late, pattern, with};
 
 cases![
     no_resource_reuses_memory_before_its_stream_is_done,
+    an_event_from_before_a_free_does_not_cover_it,
     a_dropped_copy_keeps_its_memory,
     a_full_pool_is_an_error_with_the_sizes,
     a_copy_between_streams_waits_on_both,
@@ -71,6 +72,30 @@ async fn no_resource_reuses_memory_before_its_stream_is_done(comm: Comm) -> Outc
         pool.trim();
         assert_eq!((pool.usage(), upstream.counts().bytes), (PoolUsage::default(), 0));
     }
+    Ok(())
+}
+
+async fn an_event_from_before_a_free_does_not_cover_it(comm: Comm) -> Outcome {
+    let (device, slab) = (comm.device().await?, 2 << 20);
+    let pool =
+        Arc::new(Pool::new(device.driver_memory(MemoryKind::Plain), Duration::from_secs(60)));
+    // SAFETY: it is over this GPU's driver.
+    let first = unsafe { device.with_resource(pool.clone()) };
+    let [mut early, mut later] = [first.allocate::<u8>(slab / 2)?, first.allocate(slab / 2)?];
+    delay(&device)?;
+    early.zero()?;
+    drop(early);
+    // To look for this, the pool records an event.
+    let other_slab = pool.allocate(slab, None)?;
+    delay(&device)?;
+    later.zero()?;
+    drop(later);
+    let mut reused = first.with_new_stream()?.upload(&pattern(0, slab))?;
+    reused.ready().await?;
+    first.stream().done().await?;
+    assert!(reused.to_vec().await? == pattern(0, slab) && pool.usage().reserved == 2 * slab);
+    // SAFETY: it is this pool's, and was never used.
+    unsafe { pool.free(other_slab, None) };
     Ok(())
 }
 
