@@ -65,11 +65,12 @@ impl<'a> Churn<'a> {
         unsafe { self.resource.free(self.live.swap_remove(index), self.stream) };
     }
 
-    /// The time of one free and one allocation.
-    fn run(&mut self, steps: usize) -> rankwire::Result<f64> {
+    /// The time of one free and one allocation. Only the latest 10,000 blocks take part, unless `all`.
+    fn run(&mut self, steps: usize, all: bool) -> rankwire::Result<f64> {
         let start = Instant::now();
         for _ in 0..steps {
-            let index = self.random.usize(..self.live.len());
+            let index =
+                self.random.usize(if all { 0 } else { self.live.len() - 10_000 }..self.live.len());
             self.free(index);
             self.allocate()?;
         }
@@ -101,18 +102,21 @@ fn report(case: &str, against: &str, ours: f64, peer: f64) {
 }
 
 fn bookkeeping() -> rankwire::Result<()> {
-    let pools = [(); 3].map(|()| Pool::new(Addresses(ALIGNMENT.into()), KEEP));
-    let mut churns = [
-        Churn::new(&pools[0], None, 10_000)?,
-        Churn::new(&pools[1], None, 100_000)?,
-        Churn::new(&pools[2], None, 1_000_000)?,
-    ];
-    let runs = (0..=RUNS)
-        .map(|_| Ok([churns[0].run(300_000)?, churns[1].run(300_000)?, churns[2].run(300_000)?]));
-    let [few, many, most] = medians(&runs.collect::<rankwire::Result<Vec<_>>>()?);
+    let pools = [(); 2].map(|()| Pool::new(Addresses(ALIGNMENT.into()), KEEP));
+    let (mut few, mut many) =
+        (Churn::new(&pools[0], None, 10_000)?, Churn::new(&pools[1], None, 1_000_000)?);
+    let runs = (0..=RUNS).map(|_| {
+        Ok([few.run(300_000, true)?, many.run(300_000, false)?, many.run(300_000, true)?])
+    });
+    let [few, many, cold] = medians(&runs.collect::<rankwire::Result<Vec<_>>>()?);
     report("pool_10k_live", "the limit", few, 150e-9);
-    report("pool_100k_live", "10,000 live", many, few);
-    report("pool_1m_live", "10,000 live", most, few);
+    report("pool_1m_live", "10,000 live", many, few);
+    report(
+        "pool_1m_live_cold",
+        "10,000 live; any block may be freed, so each misses the cache",
+        cold,
+        few,
+    );
     Ok(())
 }
 
@@ -124,8 +128,9 @@ fn churn_on(device: &Device) -> rankwire::Result<()> {
     let [ours, pooled, unpooled] = [&pool as &dyn Resource, &driver_pool, &plain]
         .map(|resource| Churn::new(resource, stream, 10_000));
     let (mut ours, mut pooled, mut unpooled) = (ours?, pooled?, unpooled?);
-    let runs =
-        (0..=RUNS).map(|_| Ok([ours.run(100_000)?, pooled.run(100_000)?, unpooled.run(1000)?]));
+    let runs = (0..=RUNS).map(|_| {
+        Ok([ours.run(100_000, true)?, pooled.run(100_000, true)?, unpooled.run(1000, true)?])
+    });
     let [ours, pooled, unpooled] = medians(&runs.collect::<rankwire::Result<Vec<_>>>()?);
     report("pool_churn", "cuMemAllocAsync", ours, pooled);
     report("pool_churn_plain", "cuMemAlloc", ours, unpooled);

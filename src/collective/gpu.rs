@@ -52,7 +52,7 @@ pub(crate) fn upload<T: Pod>(buffer: &mut DeviceBuffer<T>, pinned: BufferMut) ->
 
 /// Each of these waits for its buffers' last writes, and its result is seen by work that comes
 /// after it on their streams. Every rank must make the call for GPU memory. After a drop or an
-/// [`Error::Aborted`](crate::Error::Aborted), the values that it writes are unknown.
+/// [`Error::Aborted`](crate::Error::Aborted), a buffer that it writes may be empty, and `all` partly filled.
 impl Group {
     /// [`broadcast`](Self::broadcast) on a GPU.
     ///

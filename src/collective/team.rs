@@ -63,12 +63,10 @@ impl Group {
         let id = call.open(Ok(&[]), id.as_ref().map_or(&[], |id| id), None).await?;
         let id = TeamId::try_from(id.payload()).map_err(|_| lane.malformed(Rank(0)))?;
         let device = device.with_new_stream().map_err(|error| lane.fail(error))?;
-        let blocks = device.driver().joining_blocks();
+        let blocks = device.driver().team_blocks();
         let joining =
             move || Ok(Nccl { team: device.driver().join_team(&id, rank.index(), size)?, device });
-        let nccl = call
-            .unless_ended(async { if blocks { on_own_thread(joining).await } else { joining() } })
-            .await?;
+        let nccl = call.unless_ended(aside(blocks, joining)).await?;
         call.agree(Ok(&[])).await?;
         call.finish();
         Ok(GpuRoute::Nccl(nccl))
@@ -114,14 +112,17 @@ impl Nccl {
         let (team, device, allocation) =
             (Arc::clone(&self.team), self.device.clone(), buffer.allocation());
         device.stream().wait(&buffer.last_use()?)?;
-        device.reap();
-        let enqueueing = tokio::task::spawn_blocking(move || {
+        let enqueue = move || {
             // SAFETY: the memory is kept until the work is done, and all ranks have agreed on it.
             let enqueued = unsafe { team.enqueue(&work, device.stream().queue()) };
             enqueued.and(device.retire(device.stream(), allocation))
-        });
-        let done = enqueueing.await.unwrap_or(Err(Error::ShutDown))?;
+        };
+        // If this goes no further, NCCL may still write there at any time.
+        let len = buffer.set_len(0);
+        let done = aside(self.device.driver().team_blocks(), enqueue).await?;
         done.passed_unless(|| self.team.check()).await?;
+        self.device.reap();
+        buffer.set_len(len);
         buffer.used_until(done)
     }
 }
@@ -137,14 +138,18 @@ impl Call<'_> {
     }
 }
 
-/// For work that may block for ever, which would keep a runtime from ending.
-async fn on_own_thread<T: Send + 'static>(
+/// Work that `blocks` may do so for ever, which on a thread of the runtime would keep that from ending.
+async fn aside<T: Send + 'static>(
+    blocks: bool,
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
+    if !blocks {
+        return work();
+    }
     let (reply, result) = oneshot::channel();
     let thread = std::thread::Builder::new().name("rankwire-nccl".into());
     thread
         .spawn(move || drop(reply.send(work())))
         .map_err(|cause| Error::Device(format!("no thread: {cause}")))?;
-    result.await.unwrap_or_else(|_| Err(Error::Device("NCCL's set-up has panicked".into())))
+    result.await.unwrap_or_else(|_| Err(Error::Device("a call to NCCL has panicked".into())))
 }

@@ -117,6 +117,7 @@ impl Comm {
                 BufferMut::over_gpu(buffer.address(), buffer.bytes(), buffer.allocation())
             })
         } else {
+            buffer.device().reap();
             buffer.device().pinned().allocate(buffer.bytes())
         };
         let request = into
@@ -140,6 +141,11 @@ impl Comm {
 
     /// A message to oneself is copied by the CPU.
     fn goes_directly<T: Pod>(&self, peer: Rank, buffer: &DeviceBuffer<T>) -> bool {
-        self.is_cuda_aware() && peer != self.rank() && buffer.bytes() >= LEAST_DIRECT_BYTES
+        let direct =
+            self.is_cuda_aware() && peer != self.rank() && buffer.bytes() >= LEAST_DIRECT_BYTES;
+        if direct {
+            buffer.device().lend_to_mpi();
+        }
+        direct
     }
 }

@@ -29,6 +29,10 @@ unsafe impl<R: Resource> Resource for Limited<R> {
         self.upstream.on_host()
     }
 
+    fn frees_slowly(&self) -> bool {
+        self.upstream.frees_slowly()
+    }
+
     fn allocate(&self, bytes: usize, stream: Option<&Stream>) -> Result<Block> {
         let add = |used: usize| used.checked_add(bytes).filter(|&total| total <= self.limit);
         let full = |used| Error::OutOfMemory {
@@ -90,6 +94,10 @@ unsafe impl<R: Resource> Resource for Counted<R> {
         self.upstream.on_host()
     }
 
+    fn frees_slowly(&self) -> bool {
+        self.upstream.frees_slowly()
+    }
+
     fn allocate(&self, bytes: usize, stream: Option<&Stream>) -> Result<Block> {
         self.upstream.allocate(bytes, stream).inspect(|block| {
             let counts = &mut *self.counts.lock();
@@ -128,6 +136,10 @@ unsafe impl<R: Resource, F: Fn(usize) -> bool + Send + Sync + 'static> Resource 
         self.upstream.on_host()
     }
 
+    fn frees_slowly(&self) -> bool {
+        self.upstream.frees_slowly()
+    }
+
     fn allocate(&self, bytes: usize, stream: Option<&Stream>) -> Result<Block> {
         loop {
             match self.upstream.allocate(bytes, stream) {
@@ -153,6 +165,10 @@ impl<R: std::fmt::Debug, F> std::fmt::Debug for Retrying<R, F> {
 unsafe impl<R: Resource + ?Sized> Resource for Arc<R> {
     fn on_host(&self) -> bool {
         R::on_host(self)
+    }
+
+    fn frees_slowly(&self) -> bool {
+        R::frees_slowly(self)
     }
 
     fn allocate(&self, bytes: usize, stream: Option<&Stream>) -> Result<Block> {

@@ -62,6 +62,11 @@ pub unsafe trait Resource: Send + Sync + 'static {
     /// Whether the CPU can read and write the blocks. The answer never changes.
     fn on_host(&self) -> bool;
 
+    /// Whether a free may wait for a whole GPU. A pool then frees only when it is idle or full.
+    fn frees_slowly(&self) -> bool {
+        false
+    }
+
     /// Takes a block of at least `bytes`, which is not 0. With a `stream`, it is only for work that
     /// comes after what that stream has now been given.
     ///

@@ -98,7 +98,8 @@ async fn a_rank_that_gives_up_at_any_moment_leaves_nobody_waiting(comm: Comm) ->
     for polls in (1..40).step_by(if is_real() { 13 } else { 2 }) {
         let (mut group, mut values) =
             (Group::new(&comm, "fickle").await?, late(&device, &[1.0_f32; 50]).await?);
-        if polls % 4 == 1 {
+        // A real set-up that is dropped goes on in its thread, and could outlast the process.
+        if polls % 4 == 1 || is_real() {
             group.uses_nccl(&device).await?;
         }
         let mut call = Box::pin(group.allreduce_device(&mut values));
@@ -119,7 +120,10 @@ async fn a_rank_that_gives_up_at_any_moment_leaves_nobody_waiting(comm: Comm) ->
         };
         match result {
             Some(Ok(())) => assert_eq!(values.to_vec().await?, [comm.size() as f32; 50]),
-            None | Some(Err(Error::Aborted { rank: 0, .. })) => device.stream().done().await?,
+            None | Some(Err(Error::Aborted { rank: 0, .. })) => {
+                let left = values.to_vec().await?;
+                assert!([&[][..], &[1.0; 50], &[comm.size() as f32; 50]].contains(&&left[..]));
+            }
             Some(Err(other)) => return Err(other.into()),
         }
     }

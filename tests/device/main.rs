@@ -12,8 +12,10 @@ mod suite;
 #[path = "../common/swaps.rs"]
 mod swaps;
 
+use std::sync::Arc;
+
 use libtest_mimic::Trial;
-use rankwire::memory::Device;
+use rankwire::memory::{Device, MemoryKind};
 use rankwire::{Comm, Communicator, Config, DeviceBuffer, Error, Result};
 
 const MODULES: &[&[suite::Case]] = &[messages::CASES, shuffle::CASES, collectives::CASES];
@@ -32,7 +34,10 @@ async fn with(comm: &Comm, change: impl FnOnce(&mut Config)) -> Result<Comm> {
 /// Holds up a real stream for some milliseconds. A simulated one lags anyway.
 fn delay(device: &Device) -> Result<()> {
     if is_real() {
-        let mut ballast = device.allocate::<u8>(64 << 20)?;
+        // SAFETY: it is this GPU's own. The pool under test is not to see it.
+        let outside =
+            unsafe { device.with_resource(Arc::new(device.driver_memory(MemoryKind::Async))) };
+        let mut ballast = outside.allocate::<u8>(64 << 20)?;
         (0..100).try_for_each(|_| ballast.zero())?;
     }
     Ok(())

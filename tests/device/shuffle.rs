@@ -17,8 +17,7 @@ cases![
 async fn chunks_stay_on_the_gpu_or_spill_to_the_host_and_to_disk(comm: Comm) -> Outcome {
     // Far less than the data, so the pool's maximum would show any chunk that wrongly stayed.
     let comm = with(&comm, |config| {
-        (config.gpu_memory_limit, config.gpu_pool_max) =
-            (ByteSize::mib(4), ByteSize::mib(if crate::is_real() { 160 } else { 14 }))
+        (config.gpu_memory_limit, config.gpu_pool_max) = (ByteSize::mib(4), ByteSize::mib(14))
     })
     .await?;
     let (device, rank, size) = (comm.device().await?, comm.rank().index(), comm.size());

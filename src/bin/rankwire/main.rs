@@ -25,6 +25,7 @@ const FAILED: u8 = 1;
 const WRONG_CALL: u8 = 2;
 
 fn main() -> ExitCode {
+    spare_network_probes();
     let filter =
         EnvFilter::builder().with_default_directive(tracing::Level::WARN.into()).from_env_lossy();
     tracing_subscriber::fmt()
@@ -61,6 +62,18 @@ fn main() -> ExitCode {
     };
     rankwire::run_with(&config.unwrap_or_else(|_| Config::default()), program)
         .unwrap_or_else(|error| conclude(Rank(0), Err(error)))
+}
+
+/// Open MPI spends 0.2 s on looking for network cards. A job on one node needs none.
+fn spare_network_probes() {
+    let [all, here] = ["OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"].map(std::env::var_os);
+    let is_chosen = ["OMPI_MCA_pml", "OMPI_MCA_mtl", "OMPI_MCA_btl"]
+        .iter()
+        .any(|name| std::env::var_os(name).is_some());
+    if all.is_some() && all == here && !is_chosen {
+        // SAFETY: no other thread has been started yet.
+        unsafe { std::env::set_var("OMPI_MCA_pml", "ob1") };
+    }
 }
 
 /// Fails on every rank if any has a `problem`.

@@ -234,8 +234,14 @@ impl Engine {
     }
 
     #[inline]
+    fn lock(&self) -> MutexGuard<'_, State> {
+        crate::memory::device::prepare_thread_for_mpi();
+        self.state.lock()
+    }
+
+    #[inline]
     fn with<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
-        let mut state = self.state.lock();
+        let mut state = self.lock();
         let result = change(&mut state);
         self.unlock(state);
         result
@@ -262,7 +268,7 @@ impl Engine {
     #[inline]
     pub fn send(self: &Arc<Self>, envelope: Envelope, data: Buffer) -> Request {
         let (len, mut data) = (data.len(), Some(data));
-        let mut state = self.state.lock();
+        let mut state = self.lock();
         state.hand_over_if_bulky(len);
         let started = state.transfers.send(envelope, &mut data);
         // An answer is likely, and a parked receive would hear of it late.
@@ -305,18 +311,18 @@ impl Engine {
                     .into(),
             ));
         }
-        let mut state = self.state.lock();
+        let mut state = self.lock();
         let Phase::Open = state.phase else { return Err(Error::ShutDown) };
         state.splits += 1;
         Ok(state.transfers.comm)
     }
 
     pub fn log_long_waits(&self) {
-        self.state.lock().transfers.ledger.log_long_waits(self.rank);
+        self.lock().transfers.ledger.log_long_waits(self.rank);
     }
 
     pub fn end_split(&self) {
-        self.state.lock().splits -= 1;
+        self.lock().splits -= 1;
     }
 
     pub fn begin_close(&self, leftovers: Leftovers) {
@@ -437,7 +443,7 @@ impl Engine {
 
 impl Driver for Engine {
     fn poll(&self, ticket: Ticket, cx: &mut Context<'_>) -> Poll<Outcome> {
-        let mut state = self.state.lock();
+        let mut state = self.lock();
         // Wakers that are replaced must be dropped after the lock is released.
         let previous = state.transfers.ledger.waker(ticket).take();
         if let Some(ready) = state.burst(ticket, !self.spin.is_zero()) {

@@ -75,7 +75,13 @@ fn ours<T: Any>(object: &dyn Any) -> Result<&T> {
 }
 
 fn bind(context: &CudaContext) -> Result<()> {
-    context.bind_to_thread().map_err(failed("an earlier call"))
+    // cudarc reports here, once, what went wrong in some earlier `Drop`. Taking that for a dead GPU
+    // would free memory that is still in use.
+    let again = |earlier| {
+        tracing::warn!(?earlier, "an earlier CUDA call has failed");
+        context.bind_to_thread()
+    };
+    context.bind_to_thread().or_else(again).map_err(failed("cuCtxSetCurrent"))
 }
 
 impl CudaQueue {
@@ -88,6 +94,12 @@ impl CudaQueue {
 impl Driver for Cuda {
     fn info(&self) -> &GpuInfo {
         &self.info
+    }
+
+    fn ensure_current(&self) {
+        if let Ok(None) = result::ctx::get_current() {
+            drop(bind(&self.context));
+        }
     }
 
     fn new_queue(&self) -> Result<Arc<dyn Queue>> {

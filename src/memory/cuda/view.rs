@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use cudarc::driver::{CudaStream, CudaViewMut};
 
-use super::{CudaQueue, failed, ours};
+use super::{CudaQueue, bind, ours};
 use crate::error::Result;
 use crate::memory::{DeviceBuffer, Stream};
 
@@ -35,7 +35,7 @@ impl<T: Pod> DeviceBuffer<T> {
         let (address, len) = (self.address(), self.len());
         self.enqueue(|stream| {
             let stream = stream.cudarc()?;
-            stream.context().bind_to_thread().map_err(failed("an earlier call"))?;
+            bind(stream.context())?;
             // SAFETY: so many values lie there. The slice is never dropped, which would free them.
             let mut slice =
                 ManuallyDrop::new(unsafe { stream.upgrade_device_ptr::<T>(address as _, len) });

@@ -109,7 +109,9 @@ impl<T: Pod> DeviceBuffer<T> {
     ///
     /// [`Error::Device`] if the GPU has failed.
     pub async fn ready(&mut self) -> Result<()> {
-        self.last_use.insert(self.last_use()?).passed().await
+        self.last_use.insert(self.last_use()?).passed().await?;
+        self.device.reap();
+        Ok(())
     }
 
     /// Its address, for work that you enqueue on its stream before you next pass it to rankwire.
@@ -172,6 +174,11 @@ impl<T: Pod> DeviceBuffer<T> {
         // SAFETY: two buffers are apart. The source's stream waits for the copy, just below.
         self.enqueue(|stream| unsafe { stream.queue().copy(start, source.address(), bytes) })?;
         source.used_until(self.last_use()?)
+    }
+
+    /// Gives the length before. It may only shrink, or go back to what it was.
+    pub(crate) fn set_len(&mut self, len: usize) -> usize {
+        std::mem::replace(&mut self.len, len)
     }
 
     pub(crate) fn bytes(&self) -> usize {

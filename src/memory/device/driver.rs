@@ -46,6 +46,9 @@ pub(crate) type Address = usize;
 pub(crate) trait Driver: Send + Sync + 'static {
     fn info(&self) -> &GpuInfo;
 
+    /// Makes the GPU current on this thread, unless one is.
+    fn ensure_current(&self) {}
+
     fn new_queue(&self) -> Result<Arc<dyn Queue>>;
 
     /// [`MemoryKind::Async`] has a queue, and the others have none.
@@ -72,8 +75,8 @@ pub(crate) trait Driver: Send + Sync + 'static {
 
     fn new_team_id(&self) -> Result<TeamId>;
 
-    /// Whether `join_team` blocks until all ranks have called it.
-    fn joining_blocks(&self) -> bool {
+    /// Whether joining a team, and enqueueing its work, may block until all ranks have.
+    fn team_blocks(&self) -> bool {
         true
     }
 

@@ -12,7 +12,7 @@ mod transfer;
 
 use std::any::Any;
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 pub(crate) use buffer::Allocation;
 pub use buffer::DeviceBuffer;
@@ -173,6 +173,10 @@ impl Device {
         &*self.shared.driver
     }
 
+    pub(crate) fn lend_to_mpi(&self) {
+        LENT_TO_MPI.get_or_init(|| Arc::clone(&self.shared.driver));
+    }
+
     pub(crate) fn is_same_gpu(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.shared, &other.shared)
     }
@@ -208,6 +212,18 @@ impl Device {
                 patience -= 1;
             }
         }
+    }
+}
+
+/// The first GPU whose memory was given to MPI.
+static LENT_TO_MPI: OnceLock<Arc<dyn Driver>> = OnceLock::new();
+
+/// A CUDA-aware MPI may use the context of whichever thread makes it progress.
+#[cfg(feature = "mpi")]
+#[inline]
+pub(crate) fn prepare_thread_for_mpi() {
+    if let Some(driver) = LENT_TO_MPI.get() {
+        driver.ensure_current();
     }
 }
 

@@ -45,6 +45,10 @@ unsafe impl Resource for DriverMemory {
         self.kind == MemoryKind::Pinned
     }
 
+    fn frees_slowly(&self) -> bool {
+        true
+    }
+
     fn allocate(&self, bytes: usize, stream: Option<&Stream>) -> Result<Block> {
         let start = if self.kind == MemoryKind::Async {
             self.in_order(stream, |stream| {

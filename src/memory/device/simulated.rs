@@ -108,7 +108,7 @@ impl Driver for Simulated {
         Ok(unique())
     }
 
-    fn joining_blocks(&self) -> bool {
+    fn team_blocks(&self) -> bool {
         false
     }
 

@@ -112,7 +112,7 @@ impl<R: Resource> Pool<R> {
         let needed = sure_fit(len);
         // Unused slabs have proved too small. Trading them in keeps ever larger requests from
         // piling up slabs.
-        let mut traded = 0;
+        let mut traded = if self.0.upstream.frees_slowly() { needed } else { 0 };
         self.0.release(|slab| {
             let wanted = traded < needed && !slab.kept;
             traded += slab.block.len;
