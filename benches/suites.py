@@ -2,11 +2,13 @@
 
 import json
 import subprocess
+import sys
 from collections.abc import Callable, Iterator
 
 import gradients
 import tables
-from harness import OVER_TCP, Bench, Result
+import wide
+from harness import OVER_TCP, Bench, Result, output_of
 
 Case = Callable[[Bench], Iterator[Result]]
 
@@ -15,17 +17,21 @@ def rust(case: str, ranks: int = 2, env: dict[str, str] | None = None) -> Case:
     return lambda bench: bench.rust(case, ranks, env)
 
 
-def without_single_copy(bench: Bench) -> Iterator[Result]:
-    """As in a container that forbids single-copy transfers, where both ranks must keep driving."""
-    for found in bench.rust(
-        "bandwidth_64mib", env={"OMPI_MCA_btl_vader_single_copy_mechanism": "none"}
-    ):
-        yield found | {"case": "bandwidth_64mib_no_cma"}
+# As in a container that forbids single-copy transfers, where both ranks must keep driving.
+NO_CMA = {"OMPI_MCA_btl_vader_single_copy_mechanism": "none"}
 
 
 def pools(bench: Bench) -> Iterator[Result]:
     """It says on standard error what it skips."""
     return map(json.loads, subprocess.check_output(bench.memory_cases).splitlines())
+
+
+def counts(bench: Bench) -> Iterator[Result]:
+    """These have no peer, so they make a table of their own, on standard error."""
+    print(" ranks step             messages  rounds  receives  KiB per rank", file=sys.stderr)
+    for ranks in [16, 64, 256]:
+        print(output_of([bench.rust_cases, "scale", ranks]), end="", file=sys.stderr)
+    return iter([])
 
 
 SUITES: dict[str, dict[str, Case]] = {
@@ -39,9 +45,9 @@ SUITES: dict[str, dict[str, Case]] = {
     "limits": {"peak_memory": tables.peak_memory},
     "p2p": {
         "latency_8b": rust("latency_8b"),
-        "bandwidth_1mib": rust("bandwidth_1mib"),
-        "bandwidth_64mib": rust("bandwidth_64mib"),
-        "bandwidth_64mib_no_cma": without_single_copy,
+        "bandwidth_1mib": rust(f"bandwidth bandwidth_1mib {1 << 20}"),
+        "bandwidth_64mib": rust(f"bandwidth bandwidth_64mib {64 << 20}"),
+        "bandwidth_64mib_no_cma": rust(f"bandwidth bandwidth_64mib_no_cma {64 << 20}", env=NO_CMA),
         "probe_64mib": rust("probe_64mib"),
         # At its default pace our idle thread would drive the peer's transfer too.
         "overlap": rust("overlap", env=OVER_TCP | {"RANKWIRE_IDLE_POLL": "1s"}),
@@ -73,4 +79,6 @@ SUITES: dict[str, dict[str, Case]] = {
         "border_delay": rust("border_delay", ranks=1),
     },
     "memory": {"pools": pools},
+    "scale": {"counts": counts},
+    "wide": dict(wide.cases()),
 }

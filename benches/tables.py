@@ -1,7 +1,7 @@
 """Shuffles of tables, in memory and from file to file."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 
@@ -60,7 +60,9 @@ def ours_in_memory(
     )
 
 
-def timed(programs: dict[str, AbstractContextManager[Contender]], rounds: int) -> dict[str, float]:
+def timed(
+    programs: Mapping[str, AbstractContextManager[Contender]], rounds: int
+) -> dict[str, float]:
     with ExitStack() as stack:
         return in_turns({name: stack.enter_context(p) for name, p in programs.items()}, rounds)
 

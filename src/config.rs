@@ -61,6 +61,8 @@ pub struct Config {
     /// How long unused pool memory is kept before it goes back to the system.
     #[serde(with = "humantime_serde")]
     pub pool_idle: Duration,
+    /// Whether the pool asks for huge pages. `Auto` is yes, except for `rankwire shuffle`.
+    pub huge_pages: Choice,
     /// The bytes that a rank's GPU pool takes at the start, and keeps.
     pub gpu_pool_initial: ByteSize,
     /// The most that it may take. 0 means no limit.
@@ -68,8 +70,8 @@ pub struct Config {
     /// The bytes that a rank's shuffles may keep on its GPU. 0 means half of `gpu_pool_max`, or else
     /// half of its share of the GPU.
     pub gpu_memory_limit: ByteSize,
-    /// Whether MPI is given GPU memory directly.
-    pub cuda_aware_mpi: Awareness,
+    /// Whether MPI is given GPU memory directly. `Auto` asks the library.
+    pub cuda_aware_mpi: Choice,
     /// Whether collectives on GPU memory may use NCCL.
     pub nccl: bool,
     /// For tests: gives each rank a [simulated](crate::memory::Device::simulated) GPU.
@@ -78,15 +80,15 @@ pub struct Config {
     pub int96_nanoseconds: bool,
 }
 
-/// Whether MPI can read and write GPU memory.
+/// A setting that can be left to rankwire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Awareness {
-    /// Ask the MPI library.
+pub enum Choice {
+    /// rankwire decides.
     Auto,
-    /// It can, though it may not say so.
+    /// On.
     Yes,
-    /// Go through host memory.
+    /// Off.
     No,
 }
 
@@ -121,10 +123,11 @@ impl Default for Config {
             wire_compression: Codec::None,
             spill_compression: Codec::None,
             pool_idle: Duration::from_secs(10),
+            huge_pages: Choice::Auto,
             gpu_pool_initial: ByteSize(0),
             gpu_pool_max: ByteSize(0),
             gpu_memory_limit: ByteSize(0),
-            cuda_aware_mpi: Awareness::Auto,
+            cuda_aware_mpi: Choice::Auto,
             nccl: true,
             simulate_gpu: false,
             int96_nanoseconds: false,

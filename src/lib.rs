@@ -18,6 +18,8 @@ pub mod memory;
 mod runtime;
 pub mod service;
 pub mod shuffle;
+#[cfg(feature = "timeline")]
+pub mod timeline;
 
 /// The Arrow crates that this build uses.
 #[cfg(feature = "arrow")]

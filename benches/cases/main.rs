@@ -10,6 +10,7 @@ mod collective;
 mod frames;
 mod p2p;
 mod peer;
+mod scale;
 mod timing;
 
 fn main() {
@@ -18,11 +19,15 @@ fn main() {
     if arguments.is_empty() {
         return println!("run scripts/bench");
     }
+    if let [case, ranks] = &arguments[..]
+        && case == "scale"
+    {
+        return scale::count(ranks.parse().expect("a rank count")).expect("it runs");
+    }
     rankwire::run(|comm| async move {
         match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
             ["latency_8b"] => p2p::latency(&comm).await,
-            ["bandwidth_1mib"] => p2p::bandwidth(&comm, "bandwidth_1mib", 1 << 20, 16).await,
-            ["bandwidth_64mib"] => p2p::bandwidth(&comm, "bandwidth_64mib", 64 << 20, 1).await,
+            ["bandwidth", case, bytes] => p2p::bandwidth(&comm, case, bytes.parse()?).await,
             ["probe_64mib"] => p2p::probe(&comm).await,
             ["overlap"] => p2p::overlap(&comm).await,
             ["idle"] => p2p::idle(&comm).await,

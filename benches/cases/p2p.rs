@@ -80,9 +80,10 @@ pub async fn latency(comm: &Comm) -> Outcome {
     Ok(())
 }
 
-/// `window` messages at a time, with the same kind of buffer on both sides.
-pub async fn bandwidth(comm: &Comm, case: &str, len: usize, window: usize) -> Outcome {
-    let rounds = 4 * LARGE / len / window;
+/// Up to 16 messages at a time, with the same kind of buffer on both sides.
+pub async fn bandwidth(comm: &Comm, case: &str, len: usize) -> Outcome {
+    let window = (LARGE / len).clamp(1, 16);
+    let rounds = (4 * LARGE / len / window).clamp(1, 2000);
     let (mut ours, mut theirs) = <(Times, Times)>::default();
     let mut plain = vec![filled(comm, len); window];
     for _ in 0..=PAIRS {

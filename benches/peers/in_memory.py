@@ -1,4 +1,4 @@
-"""A peer's shuffle of a table in memory: in_memory.py PEER KEYS PARTITIONS FOLDER.
+"""A peer's shuffle of a table in memory: in_memory.py PEER KEYS PARTITIONS FOLDER [BATCH_ROWS].
 
 It prints the time of one shuffle for each line on standard input.
 """
@@ -26,6 +26,8 @@ def polars(keys: list[str], partitions: int, folder: Path) -> None:
     import polars as pl
 
     table = pl.read_parquet(folder / "*.parquet", glob=True).rechunk()
+    if batch_rows := next((int(rows) for rows in sys.argv[5:] if int(rows) < 1 << 17), 0):
+        table = pl.concat(table.iter_slices(batch_rows), rechunk=False)
     key = pl.col(keys[0]) if len(keys) == 1 else pl.struct(keys)
     number = (key.hash() % partitions).cast(pl.UInt32).alias("partition")
     serve(
@@ -120,6 +122,6 @@ def dask(keys: list[str], partitions: int, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    name, key_list, count, path = sys.argv[1:]
+    name, key_list, count, path = sys.argv[1:5]
     peers = {"polars": polars, "mpi4py": mpi4py, "spark": spark, "dask": dask}
     peers[name](key_list.split(","), int(count), Path(path))

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use futures::future::try_join_all;
+use tracing::Instrument;
 
 use super::keeper::keep;
 use super::lane::Lane;
@@ -174,7 +175,9 @@ impl<'a> Call<'a> {
             Ok::<_, Error>(results.into_iter())
         });
         let lanes: Vec<_> = lanes.collect();
-        let mut results = try_join_all(lanes).await?;
+        let mut results = try_join_all(lanes)
+            .instrument(tracing::debug_span!("pieces", operation = self.operation, count))
+            .await?;
         Ok((0..count).filter_map(|index| results[index % LANES].next()).collect())
     }
 

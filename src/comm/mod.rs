@@ -160,7 +160,7 @@ pub trait Communicator: Any + Send + Sync {
 /// Whether `backend` may be given buffers that lie on a GPU. Only our own MPI backend never reads them.
 pub(crate) fn takes_gpu_memory(
     backend: &dyn Communicator,
-    awareness: crate::config::Awareness,
+    awareness: crate::config::Choice,
 ) -> bool {
     #[cfg(feature = "mpi")]
     return (backend as &dyn Any).is::<MpiCommunicator>() && self::mpi::is_cuda_aware(awareness);

@@ -45,7 +45,7 @@ pub(super) fn divide(pieces: Vec<Piece>, count: usize) -> Vec<Vec<Piece>> {
         while !piece.rows.is_empty() {
             let wanted = (total * (share as u128 + 1) / count as u128).saturating_sub(dealt);
             let mut head = piece.clone();
-            if weight(&piece) > wanted + slack {
+            if wanted == 0 || weight(&piece) > wanted + slack {
                 let rows =
                     if wanted <= slack { 0 } else { wanted.div_ceil(piece.bytes_per_row.into()) };
                 head.rows.end = head.rows.start + rows as u64;
@@ -96,7 +96,8 @@ mod tests {
                 Group { rows, bytes: rows * random.u64(1..4) }
             };
             let files: Vec<Vec<Group>> =
-                (0..seed % 5).map(|file| (0..=file * seed % 7).map(&mut group).collect()).collect();
+                // Few groups, or so many that each is far smaller than a share.
+(0..seed % 5).map(|file| (0..=file * seed % if seed % 2 == 0 { 7 } else { 300 }).map(&mut group).collect()).collect();
             let count = 1 + seed as usize % 9;
             let shares = divide(pieces(files.iter().map(Vec::as_slice)), count);
 

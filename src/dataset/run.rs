@@ -157,6 +157,7 @@ impl Run<'_> {
             let (files, control, range) =
                 (Arc::clone(files), self.control.clone(), edge(core)..edge(core + 1));
             blocking(move || {
+                let _span = tracing::debug_span!("survey", files = range.len()).entered();
                 if core == 0 {
                     check_visible(&files, &control)?;
                 }

@@ -7,10 +7,14 @@ use crate::error::{Error, Result};
 
 const HUGE_PAGE: usize = 2 << 20;
 
-/// Anonymous mappings, one per block. Blocks of 2 MiB or more ask for transparent huge pages, which
-/// take 512 times fewer page faults. Each call is a system call: put a [`Pool`](super::Pool) on top.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct HostPages;
+/// Anonymous mappings, one per block. Each call is a system call: put a [`Pool`](super::Pool) on top.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HostPages {
+    /// Blocks of 2 MiB or more ask for transparent huge pages, which take 512 times fewer page faults.
+    Huge,
+    /// Such blocks get their small pages all at once.
+    Small,
+}
 
 // SAFETY: each block lies in a fresh, page-aligned, zero-filled mapping of its own.
 unsafe impl Resource for HostPages {
@@ -34,8 +38,10 @@ unsafe impl Resource for HostPages {
         let start = unsafe { base.add(skipped) };
         #[cfg(target_os = "linux")]
         if slack(bytes) > 0 {
-            // SAFETY: advice on our own mapping. A kernel that refuses it gives small pages.
-            unsafe { libc::madvise(start.as_ptr().cast(), bytes, libc::MADV_HUGEPAGE) };
+            let advice =
+                if *self == Self::Huge { libc::MADV_HUGEPAGE } else { libc::MADV_POPULATE_WRITE };
+            // SAFETY: advice on our own mapping. A kernel that refuses it gives pages one by one.
+            unsafe { libc::madvise(start.as_ptr().cast(), bytes, advice) };
         }
         Ok(Block { start, len: bytes, token: skipped })
     }

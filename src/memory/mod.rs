@@ -29,7 +29,7 @@ pub use host::HostPages;
 pub use pool::{Pool, PoolUsage};
 pub(crate) use spill::{SpillFile, Spilled, default_spill_folder};
 
-use crate::config::Config;
+use crate::config::{Choice, Config};
 use crate::error::Result;
 
 /// Every block starts at a multiple of this many bytes, which suits Arrow and CUDA alike.
@@ -99,7 +99,9 @@ pub struct Memory(Arc<dyn Resource>);
 impl Memory {
     /// The default: a new [`Pool`] over [`HostPages`].
     pub fn pooled(config: &Config) -> Self {
-        Self(Arc::new(Pool::new(HostPages, config.pool_idle)))
+        let pages =
+            if config.huge_pages == Choice::No { HostPages::Small } else { HostPages::Huge };
+        Self(Arc::new(Pool::new(pages, config.pool_idle)))
     }
 
     /// Draws on `resource`.

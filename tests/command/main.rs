@@ -6,6 +6,7 @@ mod inputs;
 #[cfg(feature = "mpi")]
 #[path = "../common/launch.rs"]
 mod launch;
+mod observing;
 mod partitioner;
 mod publishing;
 mod reference;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures::FutureExt;
-use rankwire::config::Awareness;
+use rankwire::config::Choice;
 use rankwire::{Comm, Communicator, Error, Rank, Tag};
 
 use crate::suite::{Outcome, cases};
@@ -25,10 +25,10 @@ fn neighbours(comm: &Comm) -> [Rank; 2] {
 
 /// Staged, and then straight through MPI: any MPI can use a simulated GPU's memory.
 async fn both_ways(comm: &Comm) -> rankwire::Result<[Comm; 2]> {
-    let direct = if is_real() { Awareness::Auto } else { Awareness::Yes };
+    let direct = if is_real() { Choice::Auto } else { Choice::Yes };
     let direct = with(comm, |config| config.cuda_aware_mpi = direct).await?;
     assert!(is_real() || direct.is_cuda_aware() == comm.backend().contains("MPI"));
-    Ok([with(comm, |config| config.cuda_aware_mpi = Awareness::No).await?, direct])
+    Ok([with(comm, |config| config.cuda_aware_mpi = Choice::No).await?, direct])
 }
 
 async fn either_end_may_be_a_gpu_and_order_holds(comm: Comm) -> Outcome {

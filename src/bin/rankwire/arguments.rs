@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 use rankwire::comm::Launcher;
-use rankwire::config::ByteSize;
+use rankwire::config::{ByteSize, Choice};
 use rankwire::dataset::DatasetShuffle;
 use rankwire::{Config, Error};
 
@@ -15,7 +15,7 @@ pub struct Arguments {
     #[command(subcommand)]
     pub command: Command,
 
-    /// How many ranks to run in this process, without a launcher [default: 1]
+    /// How many ranks to run in this process, without a launcher [default: 1, and 2 for bench]
     #[arg(long, global = true, value_name = "N", help_heading = "Common options")]
     ranks: Option<usize>,
 
@@ -26,6 +26,10 @@ pub struct Arguments {
     /// Print one JSON object instead of the summary
     #[arg(long, global = true, help_heading = "Common options")]
     pub json: bool,
+
+    /// Write a timeline of all ranks, which opens in Perfetto
+    #[arg(long, global = true, value_name = "FILE", help_heading = "Common options")]
+    pub trace: Option<PathBuf>,
 }
 
 #[derive(Clone, Subcommand)]
@@ -34,6 +38,12 @@ pub enum Command {
     Shuffle(Box<Shuffle>),
     /// Show the MPI library, the nodes and cores, and the settings in force
     Info,
+    /// Measure latency, bandwidth and the rate of a shuffle
+    Bench {
+        /// The largest message
+        #[arg(long, value_name = "SIZE", default_value = "64MiB")]
+        max_size: ByteSize,
+    },
 }
 
 #[derive(Clone, Args)]
@@ -63,8 +73,13 @@ impl Arguments {
         if let Command::Shuffle(shuffle) = &self.command {
             config.memory_limit = shuffle.memory_limit.unwrap_or(config.memory_limit);
             config.spill_dir = shuffle.spill_dir.clone().unwrap_or(config.spill_dir);
+            // It writes its memory once, so huge pages would not earn what they can cost.
+            if config.huge_pages == Choice::Auto {
+                config.huge_pages = Choice::No;
+            }
         }
-        config.ranks = self.ranks.unwrap_or(config.ranks);
+        let least = if matches!(self.command, Command::Bench { .. }) { 2 } else { 1 };
+        config.ranks = self.ranks.unwrap_or(config.ranks.max(least));
         config.check().map(|()| config)
     }
 }

@@ -1,18 +1,22 @@
 //! The `rankwire` command. Every rank runs it, and rank 0 speaks.
 
 mod arguments;
+mod bench;
 mod info;
 mod progress;
 mod shuffle;
 
 use std::io::Write;
+use std::path::Path;
 use std::process::ExitCode;
 
 use clap::Parser;
 use rankwire::collective::Group;
 use rankwire::comm::Launcher;
+use rankwire::timeline::Timeline;
 use rankwire::{Comm, Communicator, Config, Error, Rank};
 use tracing_subscriber::EnvFilter;
+use tracing_subscriber::prelude::*;
 
 use self::arguments::{Arguments, Command};
 
@@ -26,14 +30,6 @@ const WRONG_CALL: u8 = 2;
 
 fn main() -> ExitCode {
     spare_network_probes();
-    let filter =
-        EnvFilter::builder().with_default_directive(tracing::Level::WARN.into()).from_env_lossy();
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_writer(std::io::stderr)
-        .with_ansi(false)
-        .init();
-
     let arguments = match Arguments::try_parse() {
         Ok(arguments) => arguments,
         // Every rank finds the same fault. If the others failed too, the launcher might kill rank 0
@@ -43,19 +39,40 @@ fn main() -> ExitCode {
         }
         Err(error) => error.exit(),
     };
+    let filter =
+        EnvFilter::builder().with_default_directive(tracing::Level::WARN.into()).from_env_lossy();
+    let log = tracing_subscriber::fmt::layer()
+        .with_writer(std::io::stderr)
+        .with_ansi(false)
+        .with_filter(filter);
+    let (timeline, layer) = arguments.trace.is_some().then(Timeline::new).unzip();
+    tracing_subscriber::registry().with(log).with(layer).init();
+
     // A config file may be missing on one node only, so the job starts anyway, to agree on that.
     let config = arguments.config();
     let program = {
         let config = config.clone();
         move |comm: Comm| async move {
             let result = async {
-                agree_on_config(&comm, config.err()).await?;
-                match arguments.command {
+                let trace = arguments.trace.as_ref();
+                agree_on_start(
+                    &comm,
+                    config.err().or_else(|| check_trace(trace?, comm.rank()).err()),
+                )
+                .await?;
+                let report = match arguments.command {
                     Command::Shuffle(shuffle) => {
                         shuffle::run(&comm, &shuffle.job, arguments.json).await
                     }
                     Command::Info => info::run(&comm, arguments.json).await,
-                }
+                    Command::Bench { max_size } => {
+                        bench::run(&comm, max_size, arguments.json).await
+                    }
+                };
+                // The trace of a run that has failed is wanted most.
+                let Some((timeline, path)) = timeline.zip(trace) else { return report };
+                let written = timeline.write(&comm, path).await;
+                report.and_then(|report| written.map(|()| report))
             };
             Ok(conclude(comm.rank(), result.await))
         }
@@ -76,8 +93,13 @@ fn spare_network_probes() {
     }
 }
 
+fn check_trace(path: &Path, rank: Rank) -> rankwire::Result<()> {
+    let created = (rank == Rank(0)).then(|| std::fs::File::create(path)).transpose();
+    created.map(drop).map_err(|cause| Error::File { path: path.into(), cause: cause.to_string() })
+}
+
 /// Fails on every rank if any has a `problem`.
-async fn agree_on_config(comm: &Comm, problem: Option<Error>) -> rankwire::Result<()> {
+async fn agree_on_start(comm: &Comm, problem: Option<Error>) -> rankwire::Result<()> {
     let problems = Group::new(comm, "config")
         .await?
         .allgather_serde(&problem.map(|problem| problem.to_string()))

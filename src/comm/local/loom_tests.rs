@@ -26,7 +26,7 @@ impl<T> Mutex<T> {
 const FROM: Envelope = Envelope { peer: Rank(0), tag: Tag(0) };
 
 fn pair() -> [Arc<Endpoint>; 2] {
-    [0, 1].map(|rank| Endpoint::new(Rank(rank), Memory::new(Arc::new(HostPages)).unwrap()))
+    [0, 1].map(|rank| Endpoint::new(Rank(rank), Memory::new(Arc::new(HostPages::Huge)).unwrap()))
 }
 
 fn send(from: &Arc<Endpoint>, to: &Endpoint, byte: u8) -> Request {

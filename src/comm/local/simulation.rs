@@ -94,7 +94,7 @@ impl Simulation {
             return Memory::pooled(config);
         }
         let (pool, random) = (
-            Pool::new(HostPages, config.pool_idle),
+            Pool::new(HostPages::Huge, config.pool_idle),
             Mutex::new(fastrand::Rng::with_seed(!self.seed)),
         );
         Memory::new(std::sync::Arc::new(Unreliable {

@@ -2,17 +2,17 @@
 
 use std::ffi::{CStr, c_int, c_void};
 
-use crate::config::Awareness;
+use crate::config::Choice;
 
 /// MPICH's and Cray's number for CUDA.
 const MPIX_GPU_SUPPORT_CUDA: c_int = 0;
 
 /// MPI must be initialised.
-pub(in crate::comm) fn is_cuda_aware(awareness: Awareness) -> bool {
+pub(in crate::comm) fn is_cuda_aware(awareness: Choice) -> bool {
     type ByKind = unsafe extern "C" fn(c_int, *mut c_int) -> c_int;
     type ForCuda = unsafe extern "C" fn() -> c_int;
-    if awareness != Awareness::Auto {
-        return awareness == Awareness::Yes;
+    if awareness != Choice::Auto {
+        return awareness == Choice::Yes;
     }
     // SAFETY: the libraries that have these functions declare them so, and they only answer.
     unsafe {

@@ -135,6 +135,7 @@ impl Writer<'_> {
         let path: PathBuf = self.folder.join(record.file_name(self.output.format()));
         let (output, open, file_path) = (Arc::clone(&self.output), self.open.take(), path.clone());
         let append = move || {
+            let _span = tracing::debug_span!("append", partition, rows).entered();
             let create = || {
                 output.create(
                     File::create_new(&file_path)

@@ -77,7 +77,7 @@ impl Driver for Simulated {
             cause: format!("the GPU has {} of {MEMORY} bytes free", MEMORY - used),
         };
         self.used.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).map_err(full)?;
-        let Block { start, token, .. } = HostPages.allocate(bytes, None)?;
+        let Block { start, token, .. } = HostPages::Huge.allocate(bytes, None)?;
         self.blocks.lock().insert(start.expose_provenance().get(), token);
         Ok(start)
     }
@@ -93,7 +93,7 @@ impl Driver for Simulated {
         let token = self.blocks.lock().remove(&start.addr().get()).expect("it was allocated here");
         let block = Block { start, len: bytes, token };
         // SAFETY: it is the block that `allocate` took, and the queue's work on it is done by then.
-        let free = move || unsafe { HostPages.free(block, None) };
+        let free = move || unsafe { HostPages::Huge.free(block, None) };
         match queue.and_then(|queue| ours::<Lagging>(queue).ok()) {
             Some(queue) => queue.once(free),
             None => free(),

@@ -16,7 +16,7 @@ use super::device::Event;
 use super::{ALIGNMENT, Block, Resource, Stream};
 use crate::error::{Error, Result};
 
-/// Slabs double from the first size to the second, so that a small job stays small.
+/// Slabs grow with the pool from the first size to the second, so that little of it is never used.
 const FIRST_SLAB: usize = 2 << 20;
 const USUAL_SLAB: usize = 64 << 20;
 const LARGEST_BLOCK: usize = isize::MAX as usize / 2;
@@ -118,7 +118,7 @@ impl<R: Resource> Pool<R> {
             traded += slab.block.len;
             wanted
         });
-        let usual = self.usage().reserved.clamp(FIRST_SLAB, USUAL_SLAB);
+        let usual = (self.usage().reserved / 8).clamp(FIRST_SLAB, USUAL_SLAB);
         let upstream = &self.0.upstream;
         let block =
             upstream.allocate(needed.max(usual).next_multiple_of(FIRST_SLAB), None).or_else(|_| {
