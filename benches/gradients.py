@@ -28,19 +28,21 @@ def printing(command: list[Argument], env: dict[str, str] | None = None) -> Cont
     return lambda: float(output_of(command, env))
 
 
-def case(name: str, lengths: list[int], dtype: str = "f32") -> Callable[[Bench], Iterator[Result]]:
+def case(name: str, lengths: list[int]) -> Callable[[Bench], Iterator[Result]]:
     def run(bench: Bench) -> Iterator[Result]:
         programs = horovod(bench)
         theirs: list[Argument] = [programs / "mpiexec", "-n", 2, programs / "python"]
-        theirs += [PEERS / "horovod_adasum.py", dtype, *lengths]
+        theirs += [PEERS / "horovod_adasum.py", *lengths]
         contenders = {
             f"Horovod, with a cycle of {cycle} ms": printing(theirs, {"HOROVOD_CYCLE_TIME": cycle})
             for cycle in CYCLE_TIMES
         }
-        contenders["ours"] = printing([*mpiexec(2), bench.rust_cases, "adasum", dtype, *lengths])
+        contenders["ours"] = printing([*mpiexec(2), bench.rust_cases, "adasum", *lengths])
         times = in_turns(contenders, rounds=3)
         ours = times.pop("ours")
         best = min(times, key=times.__getitem__)
         yield result(name, ours, times[best], best)
+        default = next(iter(times))
+        yield result(f"{name}_default", ours, times[default], f"{default}, its default")
 
     return run

@@ -139,4 +139,3 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield "border_32", rust("border_32", "border {} 32")
     small = [2 * (1 + number * 37 % 2000) for number in range(300)]
     yield "adasum_300_tensors", gradients.case("adasum_300_tensors", small)
-    yield "adasum_f16", gradients.case("adasum_f16", [4 << 20], "f16")

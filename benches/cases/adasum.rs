@@ -1,16 +1,16 @@
 //! Our side of the Adasum cases, on two ranks. `benches/peers/horovod_adasum.py` does the same.
 
 use rankwire::adasum::Adasum;
-use rankwire::collective::{Float, Group};
+use rankwire::collective::Group;
 use rankwire::{Comm, Communicator, Rank};
 
 use crate::timing::{Lap, Outcome, PAIRS, Times};
 
 /// Prints the median time for tensors of the lengths `lens`, which are even.
-pub async fn time<T: Float + Into<f32>>(comm: &Comm, lens: &[&str], from: fn(f32) -> T) -> Outcome {
+pub async fn time(comm: &Comm, lens: &[&str]) -> Outcome {
     let mut group = Group::new(comm, "adasum").await?;
     // Repeats of (1, 0) and of (1, 1) give repeats of (1.25, 0.75).
-    let pattern = [1.0, comm.rank().0 as f32].map(from);
+    let pattern = [1.0, comm.rank().0 as f32];
     let inputs = lens.iter().map(|len| Ok(pattern.repeat(len.parse::<usize>()? / 2)));
     let inputs = inputs.collect::<Outcome<Vec<_>>>()?;
     let names: Vec<_> = (0..lens.len()).map(|number| format!("tensor {number}")).collect();
@@ -21,7 +21,7 @@ pub async fn time<T: Float + Into<f32>>(comm: &Comm, lens: &[&str], from: fn(f32
         Adasum::new().reduce(&mut group, names.iter().zip(&mut tensors)).await?;
         times.push(lap.seconds(1));
         let mut sample = tensors.iter().flat_map(|tensor| tensor.chunks(2).step_by(509));
-        assert!(sample.all(|pair| [pair[0].into(), pair[1].into()] == [1.25, 0.75]));
+        assert!(sample.all(|pair| pair == [1.25, 0.75]));
     }
     if comm.rank() == Rank(0) {
         println!("{}", times.median());

@@ -41,10 +41,7 @@ fn main() {
                 collective::allgatherv(&comm, case, bytes.parse()?).await
             }
             ["alltoallv", case, bytes] => collective::alltoallv(&comm, case, bytes.parse()?).await,
-            ["adasum", "f32", lens @ ..] => adasum::time(&comm, lens, |value| value).await,
-            ["adasum", "f16", lens @ ..] => {
-                adasum::time(&comm, lens, rankwire::f16::from_f32).await
-            }
+            ["adasum", lens @ ..] => adasum::time(&comm, lens).await,
             ["border", case, width] => border::exchange(&comm, case, width.parse()?).await,
             ["border_delay"] => border::delayed().await,
             ["frames", rest @ ..] => frames::serve(&comm, rest).await,

@@ -1,4 +1,4 @@
-"""Horovod's Adasum on two ranks. The arguments are a type and the tensors' lengths."""
+"""Horovod's Adasum on two ranks. The arguments are the tensors' lengths."""
 
 import sys
 import time
@@ -13,9 +13,8 @@ RUNS = 21
 def main() -> None:
     hvd.init()
     torch.set_num_threads(1)
-    dtype = {"f16": torch.float16, "f32": torch.float32}[sys.argv[1]]
-    pattern = torch.tensor([1, hvd.rank()], dtype=dtype)
-    inputs = [pattern.repeat(int(length) // 2) for length in sys.argv[2:]]
+    pattern = torch.tensor([1, hvd.rank()], dtype=torch.float32)
+    inputs = [pattern.repeat(int(length) // 2) for length in sys.argv[1:]]
     tensors = [tensor.clone() for tensor in inputs]
     times = []
     for _ in range(RUNS + 1):

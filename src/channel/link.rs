@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use super::credit::charge;
 use super::port::{Port, Purpose};
 use super::wire::{ChannelId, ENTRY_OVERHEAD, Label, Record, Shape, malformed, pack};
-use crate::comm::{Rank, Tag};
+use crate::comm::{Rank, Tag, is_worth_copying};
 use crate::error::Result;
 use crate::memory::Buffer;
 
@@ -16,6 +16,9 @@ pub(crate) const PACKED_BYTES: usize = 16 << 10;
 
 /// A frame leaves once it is this full.
 const FRAME_BYTES: usize = 63 << 10;
+
+/// Copies are made only this far ahead of their receiver, so that they are still in the cache.
+const COPIES_AHEAD: usize = 2;
 
 pub(super) struct Link {
     channel: ChannelId,
@@ -29,6 +32,10 @@ pub(super) struct Link {
     /// Credit spent on frames that the peer has not reported read.
     in_window: usize,
     offered: VecDeque<Buffer>,
+    /// Accepted payloads that are still to be copied into the pool, and sent from there.
+    to_copy: VecDeque<(Tag, Buffer)>,
+    /// How many payloads are on their way.
+    sending: usize,
     /// Credit held by payloads that are offered or on their way.
     held: usize,
     /// What it may hold, whatever the pool has.
@@ -51,6 +58,8 @@ impl Link {
             streaming: false,
             in_window: 0,
             offered: VecDeque::new(),
+            to_copy: VecDeque::new(),
+            sending: 0,
             held: 0,
             cap,
             closed: false,
@@ -64,7 +73,7 @@ impl Link {
     }
 
     pub fn is_settled(&self) -> bool {
-        self.offered.is_empty()
+        self.offered.is_empty() && self.to_copy.is_empty()
     }
 
     /// Sends or packs a small message. Returns whether that filled a frame.
@@ -137,6 +146,27 @@ impl Link {
             .offered
             .pop_front()
             .ok_or_else(|| malformed("it accepts what was never offered"))?;
+        if payload.len() > 2 * FRAME_BYTES
+            && !payload.is_pooled()
+            && is_worth_copying(&*port.backend, self.peer, payload.len())
+        {
+            self.to_copy.push_back((tag, payload));
+            self.send_copies(port);
+        } else {
+            self.send_payload(port, tag, payload);
+        }
+        Ok(())
+    }
+
+    fn send_copies(&mut self, port: &mut Port) {
+        while self.sending < COPIES_AHEAD
+            && let Some((tag, payload)) = self.to_copy.pop_front()
+        {
+            self.send_payload(port, tag, port.backend.memory().copy(&payload).unwrap_or(payload));
+        }
+    }
+
+    fn send_payload(&mut self, port: &mut Port, tag: Tag, payload: Buffer) {
         let purpose = Purpose::PayloadOut {
             channel: self.channel,
             peer: self.peer,
@@ -144,11 +174,13 @@ impl Link {
         };
         let request = port.backend.send(self.peer, tag, payload);
         port.watch(purpose, request);
-        Ok(())
+        self.sending += 1;
     }
 
-    pub fn delivered(&mut self, charge: usize) {
+    pub fn delivered(&mut self, port: &mut Port, charge: usize) {
         self.held -= charge;
+        self.sending -= 1;
+        self.send_copies(port);
     }
 
     pub fn credited(&mut self, bytes: usize) {

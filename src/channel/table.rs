@@ -93,7 +93,7 @@ impl Table {
                 self.port.check(outcome);
                 self.port.sending.give_back(charge);
                 self.visit(channel, |channel, port| {
-                    channel.link(peer).delivered(charge);
+                    channel.link(peer).delivered(port, charge);
                     if channel.link(peer).has_room(port) {
                         channel.room.notify_waiters();
                     }

@@ -4,12 +4,9 @@ use futures::FutureExt;
 use futures::future::{OptionFuture, try_join};
 
 use super::wires::Wires;
-use crate::comm::{Completion, Rank, Request};
+use crate::comm::{Completion, Rank, Request, is_worth_copying};
 use crate::error::{Error, Result};
 use crate::memory::{Buffer, BufferMut};
-
-/// A shorter piece has few pages, and a longer one does not stay in the cache.
-const COPIED_BYTES: std::ops::RangeInclusive<usize> = 16 << 10..=2 << 20;
 
 /// While a rank waits for a receive it must also poll its sends,
 /// or two ranks whose sends have failed would wait for each other.
@@ -111,11 +108,10 @@ impl Lane<'_> {
 
     /// A copy of the user's `piece`, if it is worth making and there is memory for it.
     pub(super) fn faster_copy(self, to: Rank, piece: &[u8]) -> Option<BufferMut> {
-        let backend = &self.wires.backend;
-        let is_worth_it = COPIED_BYTES.contains(&piece.len()) && backend.prefers_own_memory(to);
-        let mut copy = is_worth_it.then(|| backend.memory().allocate(piece.len()))?.ok()?;
-        copy.copy_from_slice(piece);
-        Some(copy)
+        let backend = &*self.wires.backend;
+        is_worth_copying(backend, to, piece.len())
+            .then(|| backend.memory().concatenate(&[piece]))?
+            .ok()
     }
 
     /// Starts to fill a piece with one of the same length.

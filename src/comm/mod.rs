@@ -147,7 +147,7 @@ pub trait Communicator: Any + Send + Sync {
     fn abort(&self, cause: &str);
 
     /// Whether a large message to `peer` gets there sooner if it is first copied into
-    /// [`memory`](Self::memory), in pieces that fit the cache. Collectives then do that.
+    /// [`memory`](Self::memory), in pieces that fit the cache. Channels and collectives then do that.
     fn prefers_own_memory(&self, _peer: Rank) -> bool {
         false
     }
@@ -155,6 +155,12 @@ pub trait Communicator: Any + Send + Sync {
     /// Logs each transfer that a task has been waiting for since the call before, once. A
     /// [`Comm`](crate::Comm) calls this every [`long_wait`](crate::Config::long_wait).
     fn log_long_waits(&self) {}
+}
+
+/// Whether `len` bytes of the user's get to `peer` sooner if they are first copied into the pool.
+pub(crate) fn is_worth_copying(backend: &dyn Communicator, peer: Rank, len: usize) -> bool {
+    // A shorter message has few pages, and a longer one does not stay in the cache.
+    (16 << 10..=2 << 20).contains(&len) && backend.prefers_own_memory(peer)
 }
 
 /// Whether `backend` may be given buffers that lie on a GPU. Only our own MPI backend never reads them.

@@ -201,6 +201,11 @@ impl Buffer {
         NonNull::slice_from_raw_parts(self.view.start, self.view.len)
     }
 
+    /// Whether it came from a [`Memory`](super::Memory).
+    pub(crate) fn is_pooled(&self) -> bool {
+        self.view.owner.is::<super::Loan>()
+    }
+
     pub(crate) fn is_on_gpu(&self) -> bool {
         self.view.on_gpu().is_some()
     }

@@ -176,7 +176,7 @@ impl Communicator for MpiCommunicator {
 
     /// Within a node the kernel pins each page that it copies from, and the pool's pages are huge.
     fn prefers_own_memory(&self, peer: Rank) -> bool {
-        self.topology.node_of(peer) == Some(self.topology.node())
+        peer != self.rank() && self.topology.node_of(peer) == Some(self.topology.node())
     }
 
     fn log_long_waits(&self) {
