@@ -8,7 +8,7 @@
 use std::array::from_fn;
 
 use bytemuck::{Pod, Zeroable};
-use rankwire::border::{Border, Bricks};
+use rankwire::border::{Border, Bricks, Swaps};
 use rankwire::collective::{Group, Sum};
 use rankwire::{Communicator, Rank, Result};
 
@@ -90,10 +90,14 @@ async fn forces(
 }
 
 /// Some steps of velocity Verlet on one plan. Gives the potential and the kinetic energy.
-async fn advance(group: &mut Group, bricks: &Bricks, atoms: &mut [Atom]) -> Result<Vec<f64>> {
+async fn advance(
+    group: &mut Group,
+    bricks: &Bricks,
+    border: &mut Border,
+    atoms: &mut [Atom],
+) -> Result<Vec<f64>> {
     let mut positions: Vec<_> = atoms.iter().map(|atom| atom.position).collect();
-    let swaps = bricks.swaps(group, &positions).await?;
-    let mut border = Border::new(group.comm(), "atoms", &swaps).await?;
+    border.replan(&bricks.swaps(group, &positions).await?).await?;
     positions.resize(border.rows(), [0.0; 3]);
     border.forward_positions(&mut positions).await?;
     let pairs = pairs(&positions, atoms.len());
@@ -102,7 +106,7 @@ async fn advance(group: &mut Group, bricks: &Bricks, atoms: &mut [Atom]) -> Resu
             *velocity = from_fn(|axis| velocity[axis] + force[axis] * TIME_STEP / 2.0);
         }
     };
-    let (mut pulls, mut potential) = forces(&mut border, &positions, &pairs).await?;
+    let (mut pulls, mut potential) = forces(border, &positions, &pairs).await?;
     for _ in 0..STEPS_PER_PLAN {
         kick(atoms, &pulls);
         for (atom, position) in atoms.iter_mut().zip(&mut positions) {
@@ -110,7 +114,7 @@ async fn advance(group: &mut Group, bricks: &Bricks, atoms: &mut [Atom]) -> Resu
             *position = atom.position;
         }
         border.forward_positions(&mut positions).await?;
-        (pulls, potential) = forces(&mut border, &positions, &pairs).await?;
+        (pulls, potential) = forces(border, &positions, &pairs).await?;
         kick(atoms, &pulls);
     }
     let mut energies = vec![potential, atoms.iter().map(|atom| square(atom.velocity) / 2.0).sum()];
@@ -135,9 +139,12 @@ fn main() {
         let mut atoms: Vec<_> = lattice.filter(|_| comm.rank() == Rank(0)).collect();
 
         let (mut group, mut totals) = (Group::new(&comm, "dynamics").await?, Vec::new());
+        let mut border = Border::new(&comm, "atoms", &Swaps::default()).await?;
         for plan in 1..=PLANS {
             atoms = migrate(&mut group, &bricks, atoms).await?;
-            let [potential, kinetic] = advance(&mut group, &bricks, &mut atoms).await?[..] else {
+            let [potential, kinetic] =
+                advance(&mut group, &bricks, &mut border, &mut atoms).await?[..]
+            else {
                 unreachable!()
             };
             totals.push(potential + kinetic);

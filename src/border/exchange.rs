@@ -39,8 +39,7 @@ pub struct Border {
 }
 
 impl Border {
-    /// Builds the plan, and checks it on all ranks together. To change it, build a new one, which
-    /// may have the same name.
+    /// Builds the plan, and checks it on all ranks together.
     ///
     /// # Errors
     ///
@@ -48,13 +47,19 @@ impl Border {
     /// Otherwise as [`Group::new`], for cancel safety too.
     pub async fn new(comm: &Comm, name: &str, swaps: &Swaps) -> Result<Self> {
         let mut group = Group::new(comm, name).await?;
-        let (plan, neighbours) = Plan::new(&mut group, swaps).await?;
-        let link = |neighbour: Neighbour| {
-            let in_pieces = comm.prefers_own_memory(neighbour.rank);
-            Link::new(neighbour, in_pieces)
-        };
-        let links = neighbours.into_iter().map(link).collect();
+        let (plan, links) = plan_and_links(&mut group, swaps).await?;
         Ok(Self { group, plan, links, on_gpu: None })
+    }
+
+    /// Replaces the plan. Every rank must call this. It costs less than a new border.
+    ///
+    /// # Errors
+    ///
+    /// As for [`new`](Self::new). After [`Error::Invalid`] the old plan still holds.
+    pub async fn replan(&mut self, swaps: &Swaps) -> Result<()> {
+        (self.plan, self.links) = plan_and_links(&mut self.group, swaps).await?;
+        self.on_gpu = None;
+        Ok(())
     }
 
     /// How many rows this rank owns.
@@ -165,6 +170,15 @@ impl Border {
             self.group.call(if is_reverse { "reverse exchange" } else { "forward exchange" })?;
         Ok(Exchange { call, plan: &self.plan, links: &mut self.links, width, values: PhantomData })
     }
+}
+
+async fn plan_and_links(group: &mut Group, swaps: &Swaps) -> Result<(Plan, Vec<Link>)> {
+    let (plan, neighbours) = Plan::new(group, swaps).await?;
+    let link = |neighbour: Neighbour| {
+        let in_pieces = group.comm().prefers_own_memory(neighbour.rank);
+        Link::new(neighbour, in_pieces)
+    };
+    Ok((plan, neighbours.into_iter().map(link).collect()))
 }
 
 fn pack_rows<T: Value>(

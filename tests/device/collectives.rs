@@ -149,9 +149,10 @@ async fn adasum_gives_the_bits_of_the_host(comm: Comm) -> Outcome {
 
 async fn a_border_on_a_gpu_does_what_its_swaps_would(comm: Comm) -> Outcome {
     let (device, rank) = (comm.device().await?, comm.rank().index());
+    let mut border = Border::new(&comm, "gpu", &Default::default()).await?;
     for seed in 0..7 {
         let all = random_swaps(seed, comm.size());
-        let mut border = Border::new(&comm, "gpu", &all[rank]).await?;
+        border.replan(&all[rank]).await?;
         for width in [3, if seed == 2 { 25_000 } else { 17 }] {
             let (local, values) = (border.local() * width, border.rows() * width);
             let mut forward = [table(rank, local), vec![f64::NAN; values - local]].concat();

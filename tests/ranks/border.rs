@@ -19,9 +19,11 @@ cases![
 
 async fn any_plan_does_what_its_swaps_would(comm: Comm) -> Outcome {
     let (rank, mut group) = (comm.rank().index(), Group::new(&comm, "sums").await?);
+    let mut border = Border::new(&comm, "random", &Swaps::default()).await?;
     for seed in 0..7 {
         let all = random_swaps(seed, comm.size());
-        let mut border = Border::new(&comm, "random", &all[rank]).await?;
+        border.replan(&all[rank]).await?;
+        assert_fails(border.replan(&Swaps { ghosts: 1, ..Swaps::default() }).await, "ghosts");
         // The last is wide enough to go in pieces.
         for width in [3, 1, 20, 2, if seed == 2 && comm.size() < 6 { 25_000 } else { 4 }] {
             let (local, values) = (border.local() * width, border.rows() * width);

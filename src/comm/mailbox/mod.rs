@@ -7,6 +7,9 @@
 //! A receive lends its buffer to the message that it first claims, so the usual case has no copy.
 //! If the claims move afterwards, the message is copied out and the buffer goes home.
 
+mod entries;
+#[cfg(feature = "mpi")]
+mod probed;
 mod waiting;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -16,9 +19,11 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 use smallvec::SmallVec;
 
+pub(super) use self::entries::is_aligned;
+use self::entries::reclaim;
 use self::waiting::Waiting;
 use super::address::{Envelope, Pattern};
-use super::{Completion, Outcome, Rank, Tag, TransferError};
+use super::{Outcome, Rank, Tag};
 use crate::error::{Error, Result};
 use crate::memory::{Buffer, BufferMut, Memory};
 use crate::runtime::Age;
@@ -330,165 +335,6 @@ impl<H> Mailbox<H> {
         let Receive { number, pattern, .. } = self.receives[key];
         self.waiting.remove(pattern, number);
     }
-}
-
-/// What a backend that has to look for messages needs besides.
-#[cfg(feature = "mpi")]
-impl<H> Mailbox<H> {
-    /// Enters a message that has already arrived, or the error that it was lost to.
-    pub fn deliver(&mut self, envelope: Envelope, message: Result<Buffer>) {
-        let len = message.as_ref().map_or(0, |data| data.len());
-        self.enter(envelope, len, message.into());
-    }
-
-    /// Copies the message that is next for a waiting receive into its buffer, if it fits. Nothing
-    /// else may then touch that receive before [`take_filled`](Self::take_filled). The two are
-    /// [`deliver`](Self::deliver) and [`take`](Self::take), without a lane in between.
-    #[inline]
-    pub fn fill(&mut self, key: Key, data: &[u8]) -> bool {
-        let Target::Own(buffer) = &mut self.receives[key].target else { return false };
-        let Some(front) = buffer.get_mut(..data.len()) else { return false };
-        front.copy_from_slice(data);
-        self.stop_waiting(key);
-        true
-    }
-
-    /// Ends a receive from one rank that has been filled with `len` bytes.
-    #[inline(always)]
-    pub fn take_filled(&mut self, key: Key, len: usize) -> Outcome {
-        let Receive { pattern, target, .. } = self.receives.remove(key);
-        let (Some(peer), Target::Own(buffer)) = (pattern.source, target) else {
-            unreachable!("only a receive with a source and a buffer is filled");
-        };
-        Ok(Completion { peer, tag: pattern.tag, len, buffer: buffer.freeze() })
-    }
-
-    /// How many different patterns receives are waiting on.
-    pub fn patterns(&self) -> usize {
-        self.waiting.patterns()
-    }
-
-    /// One of those patterns.
-    pub fn pattern(&self, index: usize) -> Option<Pattern> {
-        self.waiting.pattern(index)
-    }
-
-    /// The receive's pattern, if it is still waiting for a message.
-    pub fn awaited(&self, key: Key) -> Option<Pattern> {
-        let waiting = self
-            .receives
-            .get(key)
-            .filter(|receive| receive.claim.is_none() && self.closed.is_none());
-        waiting.map(|receive| receive.pattern)
-    }
-
-    /// Whether a receive is waiting on exactly `pattern`.
-    pub fn is_awaited(&self, pattern: Pattern) -> bool {
-        self.waiting.first(pattern).is_some()
-    }
-
-    /// Whether the receive that was just posted is the only one that waits for `envelope`.
-    #[inline]
-    pub fn newest_waits_alone(&self, envelope: Envelope) -> bool {
-        self.heir(envelope).is_some_and(|key| self.receives[key].number == self.clock)
-    }
-}
-
-impl Target {
-    /// Gives its buffer to the message of this number, if it has one that holds `len` bytes.
-    fn lend(&mut self, number: u64, len: usize) -> Option<BufferMut> {
-        match std::mem::replace(self, Self::Lent(number)) {
-            Self::Own(buffer) if buffer.len() >= len => Some(buffer),
-            unfit => {
-                *self = unfit;
-                None
-            }
-        }
-    }
-}
-
-impl<H> From<Result<Buffer>> for Body<H> {
-    fn from(arrived: Result<Buffer>) -> Self {
-        arrived.map_or_else(|error| Self::Failed(Box::new(error)), Self::Here)
-    }
-}
-
-impl<H> Lane<H> {
-    fn position(&self, number: u64) -> usize {
-        self.messages.partition_point(|message| message.number < number)
-    }
-
-    fn claim_position(&self, key: Key, receives: &Slab<Receive>) -> usize {
-        let number = receives[key].number;
-        self.claims.partition_point(|&other| receives[other].number < number)
-    }
-}
-
-impl<H> Message<H> {
-    /// Gives the handle, if the message has not been fetched yet.
-    fn start_moving(&mut self) -> Option<H> {
-        match std::mem::replace(&mut self.body, Body::Moving) {
-            Body::Announced(handle) => Some(handle),
-            body => {
-                self.body = body;
-                None
-            }
-        }
-    }
-
-    /// Copies a message that is here out of a borrowed buffer, and returns that to its receive.
-    fn evict(&mut self, receives: &mut Slab<Receive>, memory: &Memory) {
-        let Some(lender) = self.lender.take() else { return };
-        let Body::Here(borrowed) = std::mem::replace(&mut self.body, Body::Moving) else {
-            unreachable!("a settled message that has a lender is here");
-        };
-        self.body = memory.copy_front(&borrowed, self.len).into();
-        receives[lender].target = Target::Own(reclaim(borrowed));
-    }
-}
-
-impl Receive {
-    fn complete<H>(self, envelope: Envelope, message: Message<H>, memory: &Memory) -> Outcome {
-        let (Envelope { peer, tag }, len) = (envelope, message.len);
-        let data = match message.body {
-            Body::Here(data) => data,
-            Body::Failed(error) => return Err(self.fail(*error)),
-            Body::Announced(_) | Body::Moving => unreachable!("only a settled message is taken"),
-        };
-        let buffer = match self.target {
-            Target::Lent(_) => data,
-            Target::Pool if data.len() == len && !data.is_on_gpu() && is_aligned(&data) => data,
-            // It lies in the buffer of a receive that was dropped.
-            Target::Pool => {
-                memory.copy_front(&data, len).map_err(|error| TransferError::new(error, None))?
-            }
-            Target::Own(ref buffer) if buffer.len() < len => {
-                let capacity = buffer.len();
-                return Err(self.fail(Error::TooLong { peer: peer.0, tag: tag.0, capacity }));
-            }
-            Target::Own(mut buffer) => {
-                if let Err(error) = buffer.copy_front(&data, len) {
-                    return Err(TransferError::new(error, Some(buffer.freeze())));
-                }
-                buffer.freeze()
-            }
-        };
-        Ok(Completion { peer, tag, len, buffer })
-    }
-
-    fn fail(self, error: Error) -> TransferError {
-        let Target::Own(buffer) = self.target else { return TransferError::new(error, None) };
-        TransferError::new(error, Some(buffer.freeze()))
-    }
-}
-
-/// Whether `data` has the alignment that `recv_any` promises.
-pub(super) fn is_aligned(data: &[u8]) -> bool {
-    data.as_ptr().addr().is_multiple_of(16)
-}
-
-fn reclaim(lent: Buffer) -> BufferMut {
-    lent.try_into_mut().expect("a lent buffer is never shared")
 }
 
 #[cfg(test)]

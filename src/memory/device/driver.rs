@@ -47,6 +47,7 @@ pub(crate) trait Driver: Send + Sync + 'static {
     fn info(&self) -> &GpuInfo;
 
     /// Makes the GPU current on this thread, unless one is.
+    #[cfg_attr(not(feature = "mpi"), expect(dead_code, reason = "only MPI needs it"))]
     fn ensure_current(&self) {}
 
     fn new_queue(&self) -> Result<Arc<dyn Queue>>;

@@ -4,6 +4,9 @@
 //! keeps waking itself, which lets other tasks run between its tests, until MPI has been quiet for
 //! the spin time. From there on, and whenever nobody polls, the background thread drives.
 
+mod attending;
+mod closing;
+
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
@@ -26,23 +29,11 @@ const BURST: u32 = 128;
 /// How long the background thread looks away while tasks are driving.
 const WHILE_DRIVEN: Duration = Duration::from_millis(1);
 
-/// It pauses for this share of the time that MPI has been quiet, so it adds about 3% to any wait.
-const PAUSE_SHARE: u32 = 32;
-
 /// How long the background thread watches for signs that a transfer is advancing.
 const WATCH: Duration = Duration::from_micros(12);
 
-/// The first tests after a pause are slow anyway, on caches that have cooled.
-const COLD_TESTS: u32 = 3;
-
-/// A round that took this long has moved bytes, whichever communicator's test did the moving.
-const LONG_ROUND: Duration = Duration::from_micros(100);
-
 /// A large transfer whose peer is late is driven blindly for at most this long.
 const MAX_DUE: Duration = Duration::from_millis(80);
-
-/// It keeps driving for at least this long after the last sign.
-const MOMENTUM: Duration = Duration::from_micros(300);
 
 /// Whose communicator it is.
 #[derive(Clone, Copy, PartialEq)]
@@ -150,27 +141,6 @@ impl State {
             self.ring |= quiet < spin + WHILE_DRIVEN;
         }
         self.standby.replace(waker.clone())
-    }
-
-    /// Tests for a moment. MPI does not say that a transfer is advancing, and many transports move
-    /// only a few fragments per test, so pausing would throttle them. But a test that copies a
-    /// fragment takes several times as long as one that finds nothing to do.
-    fn bytes_are_flowing(&mut self) -> bool {
-        let (start, before) = (Instant::now(), self.transfers.events);
-        let (mut last, mut tests, mut long_tests) = (start, 0, 0);
-        while (last - start < WATCH || tests < COLD_TESTS + 2) && self.transfers.events == before {
-            self.transfers.step();
-            let now = Instant::now();
-            let took = now - std::mem::replace(&mut last, now);
-            self.quickest_test = self.quickest_test.min(took);
-            let usual = 3 * self.quickest_test
-                + Duration::from_nanos(500)
-                + self.transfers.idle_test_time();
-            tests += 1;
-            long_tests += u32::from(tests > COLD_TESTS && took > usual);
-        }
-        // One long test may be an interrupt.
-        long_tests >= 2
     }
 
     /// Asks the background thread to drive a large transfer from now on, without a pause for as
@@ -323,121 +293,6 @@ impl Engine {
 
     pub fn end_split(&self) {
         self.lock().splits -= 1;
-    }
-
-    pub fn begin_close(&self, leftovers: Leftovers) {
-        self.with(|state| {
-            let Phase::Open = state.phase else { return };
-            state.phase = Phase::Draining(leftovers);
-            state.ring = true;
-            state.transfers.events += 1;
-            state.transfers.withdraw(|_, _, _| true);
-            self.report_unreceived(state, leftovers);
-        });
-    }
-
-    pub fn closed(&self) -> impl Future<Output = ()> + use<> {
-        let mut closed = self.closed.subscribe();
-        // The engine is dropped only after it has closed.
-        async move { drop(closed.wait_for(|closed| *closed).await) }
-    }
-
-    fn report_unreceived(&self, state: &mut State, leftovers: Leftovers) {
-        for (envelope, len, _) in state.transfers.ledger.mailbox.close(&Error::ShutDown) {
-            leftovers.note(self.rank, envelope.peer, envelope.tag, len);
-        }
-    }
-
-    /// The background thread's turn. Gives how long it may pause, or `None` once closed.
-    /// `last_round` is how long its last turn over all communicators took.
-    pub fn attend(&self, last_round: Duration) -> Option<Duration> {
-        while let Some(bulk) = self.with(|state| {
-            let bulk = state.transfers.bulk.pop_front();
-            state.copying = bulk.is_some();
-            bulk
-        }) {
-            let started = bulk.start();
-            self.with(|state| state.transfers.adopt(started));
-        }
-        self.with(|state| {
-            if !matches!(state.phase, Phase::Open) {
-                self.advance_close(state)?;
-            } else if std::mem::take(&mut state.driven) {
-                return Some(WHILE_DRIVEN);
-            }
-            state.spinner = None;
-            let before = state.transfers.events;
-            state.transfers.sweep();
-            if state.transfers.is_moving() {
-                let flowing = state.bytes_are_flowing() || last_round > LONG_ROUND;
-                state.transfers.events += u64::from(flowing);
-            } else if state.transfers.is_busy() || state.transfers.ledger.mailbox.patterns() > 0 {
-                // A message that has arrived can need two tests to show.
-                state.transfers.step();
-            } else {
-                // MPI may still hold bytes of sends that it has reported as complete.
-                state.transfers.peek();
-            }
-            let quiet = state.quiet_for();
-            let advancing = state.transfers.is_moving()
-                && (quiet < self.spin.max(MOMENTUM) || Instant::now() < state.due);
-            let more =
-                state.transfers.events != before && state.transfers.ledger.mailbox.woken.is_empty();
-            Some(if advancing || more {
-                Duration::ZERO
-            } else {
-                (quiet / PAUSE_SHARE).max(Duration::from_micros(1))
-            })
-        })
-    }
-
-    /// Gives `None` once closed.
-    fn advance_close(&self, state: &mut State) -> Option<()> {
-        let transfers = &mut state.transfers;
-        match &mut state.phase {
-            Phase::Open => {}
-            &mut Phase::Draining(leftovers) if self.tenure == Tenure::Guest => {
-                if !transfers.is_busy() {
-                    return self.retire(state, leftovers);
-                }
-            }
-            Phase::Draining(leftovers) => {
-                transfers.drain(*leftovers);
-                if !transfers.is_busy() && state.splits == 0 {
-                    let barrier = transfers.vital(transfers.comm.ibarrier(), "MPI_Ibarrier");
-                    state.phase = Phase::Barrier(*leftovers, barrier);
-                }
-            }
-            Phase::Barrier(leftovers, barrier) => {
-                let leftovers = *leftovers;
-                let before = transfers.events;
-                transfers.drain(leftovers);
-                if transfers.events == before
-                    && !transfers.is_busy()
-                    && let Some(result) = barrier.test()
-                {
-                    transfers.vital(
-                        result.and_then(|()| transfers.comm.free()),
-                        "closing the communicator",
-                    );
-                    return self.retire(state, leftovers);
-                }
-            }
-            Phase::Closed => return None,
-        }
-        Some(())
-    }
-
-    fn retire(&self, state: &mut State, leftovers: Leftovers) -> Option<()> {
-        state.transfers.retire();
-        state.phase = Phase::Closed;
-        self.report_unreceived(state, leftovers);
-        None
-    }
-
-    /// Tells those who wait for [`closed`](Self::closed).
-    pub fn announce_closed(&self) {
-        self.closed.send_replace(true);
     }
 }
 
