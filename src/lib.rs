@@ -37,6 +37,8 @@ pub use cudarc;
 pub use comm::{Communicator, CommunicatorExt, Rank, Tag};
 pub use config::Config;
 pub use error::{Error, Result};
+/// For the methods of streams and sinks.
+pub use futures;
 pub use job::{BoxError, Comm, Cores, DeviceTransferError, run, run_with};
 pub use memory::{Buffer, BufferMut, DeviceBuffer};
 /// Plain number types that the standard library lacks.

@@ -1,6 +1,7 @@
 //! One timeline of all ranks, in the JSON format that Perfetto and `chrome://tracing` open.
 //!
 //! ```
+//! // This needs the crates `tracing` and `tracing-subscriber` too.
 //! use rankwire::timeline::Timeline;
 //! use tracing_subscriber::prelude::*;
 //!
@@ -9,8 +10,10 @@
 //! let (timeline, layer) = Timeline::new();
 //! tracing_subscriber::registry().with(layer).init();
 //! rankwire::run(|comm| async move {
-//!     tracing::debug_span!("my work").in_scope(|| { /* … */ });
-//!     Ok(timeline.write(&comm, path).await?)
+//!     let result = tracing::debug_span!("my work").in_scope(|| Ok(()));
+//!     // Before any `?`, so that a run that fails has its trace.
+//!     timeline.write(&comm, path).await?;
+//!     result
 //! })
 //! ```
 

@@ -75,7 +75,7 @@ impl Adasum {
     /// # Errors
     ///
     /// See [`Group`], for cancel safety too. Ranks must agree on the type, and on the tensors'
-    /// names, order and lengths.
+    /// names and lengths. Their order matters only among equal names.
     pub fn reduce<'a, T: Float, N: AsRef<str>>(
         &self,
         group: &'a mut Group,
@@ -119,8 +119,12 @@ impl Adasum {
         comm: &Comm,
         mut call: Call<'_>,
         names: Vec<String>,
-        mut tensors: Vec<&mut dyn Lendable>,
+        tensors: Vec<&mut dyn Lendable>,
     ) -> Result<()> {
+        // A hash map gives them in another order on each rank.
+        let mut named: Vec<_> = names.into_iter().zip(tensors).collect();
+        named.sort_by(|a, b| a.0.cmp(&b.0));
+        let (names, mut tensors): (Vec<_>, Vec<_>) = named.into_iter().unzip();
         let by_node =
             self.hierarchical.then(|| Tree::by_node(comm.rank(), comm.size(), comm.topology()));
         let span = tracing::debug_span!("adasum", rank = %comm.rank(), tensors = names.len());

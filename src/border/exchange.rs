@@ -3,6 +3,8 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use tracing::Instrument;
+
 use super::gpu::GpuPlan;
 use super::link::{Header, Link};
 use super::plan::{Neighbour, Plan};
@@ -255,6 +257,12 @@ impl<T: Value> Exchange<'_, T> {
         if width > 0 && (local + ghosts).checked_mul(width) == Some(values) {
             return Ok(());
         }
+        if width == 0 {
+            return Err(self
+                .call
+                .lane()
+                .fail(Error::Invalid("rows must be at least one value wide".into())));
+        }
         let cause = format!(
             "{values} values are not {local} local and {ghosts} ghost rows of width {width}"
         );
@@ -282,7 +290,8 @@ impl<T: Value> Exchange<'_, T> {
         let lane = self.call.lane();
         while !self.links.iter().all(Link::is_over) {
             for link in self.links.iter_mut() {
-                link.finish_piece(lane, &mut unpack).await?;
+                let span = tracing::debug_span!("border piece", peer = %link.neighbour.rank);
+                link.finish_piece(lane, &mut unpack).instrument(span).await?;
                 link.start(lane, WINDOW, &mut pack)?;
             }
         }

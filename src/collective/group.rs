@@ -176,7 +176,7 @@ impl<'a> Call<'a> {
         });
         let lanes: Vec<_> = lanes.collect();
         let mut results = try_join_all(lanes)
-            .instrument(tracing::debug_span!("pieces", operation = self.operation, count))
+            .instrument(tracing::debug_span!("pieces", operation = %self.operation, count))
             .await?;
         Ok((0..count).filter_map(|index| results[index % LANES].next()).collect())
     }

@@ -5,6 +5,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use futures::future::try_join;
+use tracing::Instrument;
 
 use super::group::Call;
 use super::terms::{Term, Terms, digest};
@@ -59,7 +60,8 @@ impl Call<'_> {
             digest: digest(self.operation, terms),
             agreed: 1,
         });
-        match self.go_round(header, payload, combine).await? {
+        let span = tracing::debug_span!("opening", operation = %self.operation);
+        match self.go_round(header, payload, combine).instrument(span).await? {
             Some(opened) => Ok(opened),
             None => Err(Box::pin(self.explain(arguments)).await?),
         }

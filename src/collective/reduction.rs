@@ -12,13 +12,20 @@ use super::tree::Step;
 ///
 /// A function must be associative and the same on every rank. It need not commute: its first
 /// argument stands for lower ranks than its second.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot reduce values of `{T}`",
+    note = "`Mean` takes floats and complex numbers, and `Min` and `Max` integers and floats",
+    note = "for arrays, reduce a flat vector, or give a closure"
+)]
 pub trait Reduction<T>: Apply<T> {}
 
+#[diagnostic::do_not_recommend]
 impl<T, R: Apply<T>> Reduction<T> for R {}
 
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot reduce values of `{T}`",
-    note = "`Mean` takes floats and complex numbers, and `Min` and `Max` integers and floats"
+    note = "`Mean` takes floats and complex numbers, and `Min` and `Max` integers and floats",
+    note = "for arrays, reduce a flat vector, or give a closure"
 )]
 pub trait Apply<T>: Sync {
     const NAME: &'static str;
@@ -43,6 +50,7 @@ pub struct Min;
 #[derive(Clone, Copy, Debug)]
 pub struct Max;
 
+#[diagnostic::do_not_recommend]
 impl<T: Pod, F: Fn(T, T) -> T + Sync> Apply<T> for F {
     const NAME: &'static str = "a function";
 

@@ -52,7 +52,7 @@ impl Shuffle {
         device: &Device,
     ) -> Result<(DeviceInserter, Vec<DevicePartition>)> {
         let (input, partitions) =
-            self.agree_on("the place of the chunks", "a GPU").start(comm).await?;
+            self.agree_on("whether the chunks lie on GPUs", "yes").start(comm).await?;
         let residents =
             partitions.iter().map(|partition| (partition.number(), FxHashMap::default()));
         let shared = Arc::new(Shared {

@@ -148,9 +148,9 @@ async fn orthogonal_inputs_add_up_and_equal_ones_stay(comm: Comm) -> Outcome {
     };
     let (mut apart, mut equal, mut zero) =
         (whole.iter().enumerate().map(own).collect(), whole.clone(), vec![0.0; 9]);
-    Adasum::new()
-        .reduce(&mut group, [("apart", &mut apart), ("equal", &mut equal), ("zero", &mut zero)])
-        .await?;
+    let mut tensors = [("apart", &mut apart), ("equal", &mut equal), ("zero", &mut zero)];
+    tensors.rotate_left(comm.rank().index() % 3);
+    Adasum::new().reduce(&mut group, tensors).await?;
     assert!(apart == whole && equal == whole && zero == [0.0; 9]);
     Ok(())
 }

@@ -83,7 +83,7 @@ pub fn trials() -> [Trial; 2] {
                 "{log}"
             );
         }
-        assert!(log.contains(r#"sum products{tensor="weights, bias"}"#), "{log}");
+        assert!(log.contains(r#"sum products{tensor="bias, weights"}"#), "{log}");
         Ok(())
     });
     [long_wait, phases]

@@ -74,7 +74,7 @@ pub async fn run(comm: &Comm, max_size: ByteSize, json: bool) -> Result<String> 
     }
 
     let (chunk, chunks) =
-        (max_size.min(CHUNK_BYTES), (4 * RUN_BYTES / CHUNK_BYTES).next_multiple_of(comm.size()));
+        (CHUNK_BYTES, (4 * RUN_BYTES / CHUNK_BYTES).next_multiple_of(comm.size()));
     let rows = filled(comm, chunks * chunk)?;
     let seconds = median(&mut group, || shuffle(comm, &rows, chunk)).await?;
     let report = Report {

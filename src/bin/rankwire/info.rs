@@ -10,7 +10,12 @@ pub async fn run(comm: &Comm, json: bool) -> rankwire::Result<String> {
     let launcher = Launcher::detect().map(|launcher| launcher.name);
     let (version, backend, nodes) =
         (env!("CARGO_PKG_VERSION"), comm.backend(), comm.topology().nodes());
-    let (gpus, nccl, cuda_aware) = (Device::list(), Device::nccl_version(), comm.is_cuda_aware());
+    let gpus = if comm.config().simulate_gpu {
+        comm.device().await.map(|device| vec![device.info().clone()])
+    } else {
+        Device::list()
+    };
+    let (gpus, nccl, cuda_aware) = (gpus, Device::nccl_version(), comm.is_cuda_aware());
     if json {
         return Ok(serde_json::json!({
             "version": version,

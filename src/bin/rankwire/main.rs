@@ -94,7 +94,9 @@ fn spare_network_probes() {
 }
 
 fn check_trace(path: &Path, rank: Rank) -> rankwire::Result<()> {
-    let created = (rank == Rank(0)).then(|| std::fs::File::create(path)).transpose();
+    let created = (rank == Rank(0))
+        .then(|| std::fs::File::options().create(true).append(true).open(path))
+        .transpose();
     created.map(drop).map_err(|cause| Error::File { path: path.into(), cause: cause.to_string() })
 }
 
