@@ -24,7 +24,7 @@ const PIECE_BYTES: usize = 512 << 10;
 const HEADER: usize = 64;
 
 /// A receive into less would be posted ahead, and its message could take a detour through the pool.
-const LEAST_ROOM: usize = 2 << 10;
+const LEAST_ROOM: usize = 4 << 10;
 
 /// What a rank is doing.
 #[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
@@ -126,7 +126,7 @@ impl Link {
             packed[..size_of::<Header>()].copy_from_slice(bytemuck::bytes_of(&self.header));
             pack(&self.neighbour, out, cast_slice_mut(&mut packed[HEADER..]));
             let sending = lane.start_send(self.neighbour.rank, packed.freeze());
-            let receiving = lane.start_receive(self.neighbour.rank, self.buffer(lane)?);
+            let receiving = lane.start_receive(self.neighbour.rank, Some(self.buffer(lane)?));
             self.under_way.push_back(Piece { sending, unused, receiving });
             self.started += 1;
         }

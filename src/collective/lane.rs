@@ -39,8 +39,12 @@ impl Lane<'_> {
 
     /// Starts a receive, for [`received_fitting`](Self::received_fitting) to finish.
     #[inline]
-    pub fn start_receive(self, from: Rank, into: BufferMut) -> Request {
-        self.wires.backend.recv(from, self.wires.tag(self.wires.rank, self.number), into)
+    pub fn start_receive(self, from: Rank, into: Option<BufferMut>) -> Request {
+        let (backend, tag) = (&self.wires.backend, self.wires.tag(self.wires.rank, self.number));
+        match into {
+            Some(into) => backend.recv(from, tag, into),
+            None => backend.recv_from(from, tag),
+        }
     }
 
     #[inline]
@@ -80,8 +84,7 @@ impl Lane<'_> {
     /// The next message of `from`, of any length.
     #[inline]
     pub async fn receive_any(self, from: Rank) -> Result<Buffer> {
-        let tag = self.wires.tag(self.wires.rank, self.number);
-        Ok(self.received(from, self.wires.backend.recv_from(from, tag)).await?.buffer)
+        Ok(self.received(from, self.start_receive(from, None)).await?.buffer)
     }
 
     /// Starts to send a piece, and gives it back. An empty one does not travel.
@@ -116,7 +119,8 @@ impl Lane<'_> {
 
     /// Starts to fill a piece with one of the same length.
     pub fn receive(self, from: Rank, into: BufferMut) -> impl Future<Output = Result<BufferMut>> {
-        let started = if into.is_empty() { Err(into) } else { Ok(self.start_receive(from, into)) };
+        let started =
+            if into.is_empty() { Err(into) } else { Ok(self.start_receive(from, Some(into))) };
         async move {
             let message = match started {
                 Ok(request) => self.received(from, request).await?,

@@ -10,7 +10,7 @@ use tracing::Instrument;
 use super::group::Call;
 use super::terms::{Term, Terms, digest};
 use super::tree::{Role, Step};
-use crate::comm::Rank;
+use crate::comm::{Completion, Rank};
 use crate::error::{Error, Result};
 use crate::memory::{Buffer, BufferMut};
 
@@ -46,7 +46,7 @@ impl Opened {
 impl Call<'_> {
     /// An opening with no payload.
     pub async fn agree(&mut self, arguments: Arguments<'_>) -> Result<()> {
-        self.open(arguments, &[], None).await.map(drop)
+        self.open(arguments, &[], Some(&|_, _, _| {})).await.map(drop)
     }
 
     /// Payloads are combined, or else joined in rank order.
@@ -87,21 +87,26 @@ impl Call<'_> {
         let lane = self.lane();
         let mut held = lane.concatenate(&[bytemuck::bytes_of(&header), payload])?;
         for step @ &Step { partner, role, first, .. } in &self.tree.steps {
-            let theirs;
-            (held, theirs) = if role == Role::Keep {
-                (held, lane.receive_any(partner).await?)
+            // Values that are combined have a known length, and a receive into a buffer is the faster.
+            let into = combine.map(|_| lane.allocate(HEADER + payload.len())).transpose()?;
+            let receiving = lane.start_receive(partner, into);
+            let receiving = lane.received_fitting(partner, receiving);
+            let arrived = if role == Role::Keep {
+                receiving.await?
             } else {
                 let sending = lane.start_send(partner, held.freeze());
-                let (theirs, own) =
-                    try_join(lane.receive_any(partner), lane.sent(partner, sending)).await?;
-                (lane.writable(own)?, theirs)
+                let (arrived, own) = try_join(receiving, lane.sent(partner, sending)).await?;
+                held = lane.writable(own)?;
+                arrived
             };
+            // One that is too long has other arguments.
+            let theirs = arrived.as_ref().map_or(&[0; HEADER][..], Completion::data);
             let (Some(own_header), Some(their_header)) = (held.get(..HEADER), theirs.get(..HEADER))
             else {
                 return Err(lane.malformed(partner));
             };
             if role == Role::Give {
-                held = theirs.try_into_mut().or_else(|shared| lane.concatenate(&[&shared]))?;
+                held = lane.concatenate(&[theirs])?;
             } else if own_header != their_header || !is_agreed(own_header) {
                 held.truncate(HEADER);
                 held.fill(0);
@@ -109,7 +114,7 @@ impl Call<'_> {
                 combine(&mut held[HEADER..], &theirs[HEADER..], step);
             } else if theirs.len() > HEADER {
                 let [front, back]: [&[u8]; 2] =
-                    if first { [&held, &theirs] } else { [&theirs, &held] };
+                    if first { [&held, theirs] } else { [theirs, &held] };
                 held = lane.concatenate(&[front, &back[HEADER..]])?;
             }
         }

@@ -89,7 +89,7 @@ pub trait Communicator: Any + Send + Sync {
     ///
     /// Dropping a receive loses nothing. Its message, even one in mid-transfer, goes to the next
     /// receive that matches, ahead of later messages. There is one exception, under MPI: a message
-    /// above 1 MiB that has met a buffer of at most 1 KiB is already discarded, so what goes to the
+    /// above 1 MiB that has met a buffer of at most 2 KiB is already discarded, so what goes to the
     /// next receive is its [`Error::TooLong`].
     fn recv(&self, from: Rank, tag: Tag, into: BufferMut) -> Request;
 

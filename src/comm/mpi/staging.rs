@@ -12,7 +12,7 @@ use crate::comm::Ticket;
 use crate::comm::address::{Envelope, Pattern};
 
 /// The longest receive that is posted.
-const POSTED_BYTES: usize = 1024;
+const POSTED_BYTES: usize = 2048;
 
 /// A slot is far longer, so that it keeps a longer message for the next receive if this one is
 /// dropped. Its pages cost nothing until they are written.
