@@ -4,11 +4,16 @@
 //! share as the partner's copies arrive. The products are summed among all ranks that hold parts of
 //! the two vectors. A chunk is combined only when it is next needed: just before it leaves, or while
 //! its partner's next copy travels. In the end the chunks go back the way they came.
+//!
+//! Where a chunk leaves as a copy, its own memory is free and still in the cache. It then lends that
+//! to the partner's copy of another, and stays empty until that one is combined.
 
 use std::marker::PhantomData;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use futures::future::try_join;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 use tracing::{Instrument, debug_span};
 
 use super::chunks::Chunk;
@@ -21,6 +26,8 @@ use crate::memory::BufferMut;
 pub(super) struct Halving<'a, T> {
     call: &'a Call<'a>,
     names: &'a [String],
+    /// Lent memory that has come back, by its address.
+    returned: Mutex<FxHashMap<usize, BufferMut>>,
     values: PhantomData<T>,
 }
 
@@ -29,6 +36,8 @@ struct Held {
     chunk: Chunk,
     /// The partner's copy, until the two are combined.
     theirs: Option<BufferMut>,
+    /// Whether that lies in the memory of a chunk that has left.
+    borrows: bool,
     /// For each of its parts.
     products: Vec<Products>,
 }
@@ -38,7 +47,7 @@ type Crossing<Stays, Leaves> = (Option<Stays>, Option<Leaves>);
 
 impl<'a, T: Float> Halving<'a, T> {
     pub fn new(call: &'a Call<'a>, names: &'a [String]) -> Self {
-        Self { call, names, values: PhantomData }
+        Self { call, names, returned: Mutex::default(), values: PhantomData }
     }
 
     pub async fn run(&self, tree: &Tree, chunks: Vec<Chunk>) -> Result<Vec<Chunk>> {
@@ -77,13 +86,22 @@ impl<'a, T: Float> Halving<'a, T> {
         blends: &[Blend],
         is_mean: bool,
     ) -> Result<Crossing<Held, Chunk>> {
-        let leaving = leaves.map(|held| self.send(lane, partner, self.combine(held, blends)));
+        let mut leaves = leaves.map(|held| self.combine(held, blends));
+        let copy = leaves.as_ref().and_then(|chunk| lane.faster_copy(partner, &chunk.data));
+        let fits = |chunk: &&mut Chunk| {
+            copy.is_some()
+                && Some(chunk.data.len()) == stays.as_ref().map(|stays| stays.chunk.data.len())
+        };
+        let lent = leaves.as_mut().filter(fits).map(|chunk| chunk.data.split_off(0));
+        let leaving = leaves.map(|chunk| self.send(lane, partner, chunk, copy));
         let staying = stays.map(|stays| async move {
-            let arriving = lane.receive(partner, lane.allocate(stays.chunk.data.len())?);
+            let borrows = lent.is_some();
+            let arriving = lane
+                .receive(partner, lent.map_or_else(|| lane.allocate(stays.chunk.data.len()), Ok)?);
             let chunk = self.combine(stays, blends);
             let theirs =
                 arriving.instrument(debug_span!("receive", tensor = self.name_of(&chunk))).await?;
-            let mut held = Held { chunk, theirs: Some(theirs), products: Vec::new() };
+            let mut held = Held { chunk, theirs: Some(theirs), borrows, products: Vec::new() };
             if !is_mean {
                 held.products = self.products(&held, |_| UNSCALED).collect();
             }
@@ -100,8 +118,19 @@ impl<'a, T: Float> Halving<'a, T> {
         (own, given): Crossing<Held, Chunk>,
         blends: &[Blend],
     ) -> Result<Crossing<Chunk, Chunk>> {
-        let leaving = own.map(|held| self.send(lane, partner, self.combine(held, blends)));
-        let arriving = given.map(|chunk| async move {
+        let leaving = own.map(|held| {
+            let chunk = self.combine(held, blends);
+            let copy = lane.faster_copy(partner, &chunk.data);
+            self.send(lane, partner, chunk, copy)
+        });
+        let arriving = given.map(|mut chunk| async move {
+            if chunk.data.is_empty() {
+                chunk.data = self
+                    .returned
+                    .lock()
+                    .remove(&chunk.data.as_ptr().addr())
+                    .expect("its borrower has been combined");
+            }
             let span = debug_span!("receive", tensor = self.name_of(&chunk));
             Ok(Chunk { data: lane.receive(partner, chunk.data).instrument(span).await?, ..chunk })
         });
@@ -113,9 +142,10 @@ impl<'a, T: Float> Halving<'a, T> {
         lane: Lane<'l>,
         to: Rank,
         chunk: Chunk,
+        copy: Option<BufferMut>,
     ) -> impl Future<Output = Result<Chunk>> + use<'l, T> {
         let span = debug_span!("send", tensor = self.name_of(&chunk));
-        let sending = span.in_scope(|| lane.send_users(to, chunk.data));
+        let sending = span.in_scope(|| lane.send_or_copy(to, chunk.data, copy));
         let contents = chunk.contents;
         async { Ok(Chunk { data: sending.await?, contents }) }.instrument(span)
     }
@@ -127,7 +157,7 @@ impl<'a, T: Float> Halving<'a, T> {
         names.join(", ")
     }
 
-    fn combine(&self, Held { mut chunk, theirs, .. }: Held, blends: &[Blend]) -> Chunk {
+    fn combine(&self, Held { mut chunk, theirs, borrows, .. }: Held, blends: &[Blend]) -> Chunk {
         let Some(theirs) = theirs else { return chunk };
         for (tensor, bytes) in chunk.contents.parts.iter().cloned() {
             let _span = debug_span!("combine", tensor = self.names[tensor]).entered();
@@ -135,6 +165,9 @@ impl<'a, T: Float> Halving<'a, T> {
                 cast_slice_mut(&mut chunk.data[bytes.clone()]),
                 cast_slice(&theirs[bytes]),
             );
+        }
+        if borrows {
+            self.returned.lock().insert(theirs.as_ptr().addr(), theirs);
         }
         chunk
     }
@@ -200,7 +233,7 @@ impl<'a, T: Float> Halving<'a, T> {
 
 impl From<Chunk> for Held {
     fn from(chunk: Chunk) -> Self {
-        Self { chunk, theirs: None, products: Vec::new() }
+        Self { chunk, theirs: None, borrows: false, products: Vec::new() }
     }
 }
 

@@ -14,12 +14,12 @@ use tokio::task::coop;
 use super::gpu::{PIECE, Partials};
 use super::inbox::Delivery;
 use super::link::{Link, PACKED_BYTES};
-use super::port::{FRAMES, Port};
+use super::port::Port;
 use super::router::Router;
 use super::state::Channel;
 use super::wire::{ChannelId, Label, Shape, Unpacker};
-use crate::comm::{Rank, check_address};
-use crate::error::Result;
+use crate::comm::Rank;
+use crate::error::{Error, Result};
 use crate::memory::Buffer;
 
 /// A message from a channel.
@@ -65,6 +65,7 @@ pub struct Sender(Arc<Sending>);
 struct Sending {
     end: End,
     room: Arc<Notify>,
+    ranks: usize,
     /// Set when the next send is to yield first, so that the router can hear the answers to our
     /// offers. It may share the sender's thread.
     should_yield: AtomicBool,
@@ -78,6 +79,7 @@ const YIELD_EVERY: Duration = Duration::from_micros(50);
 impl Sender {
     pub(super) fn new(end: End, room: Arc<Notify>) -> Self {
         Self(Arc::new(Sending {
+            ranks: end.router.backend().size(),
             end,
             room,
             should_yield: false.into(),
@@ -108,7 +110,8 @@ impl Sender {
         if data.len() > PACKED_BYTES {
             return self.send(to, self.0.end.router.backend().memory().copy(data)?).await;
         }
-        self.when_room(to, |link, port| link.pack(port, &Label::default(), data)).await
+        let pack = |link: &mut Link, port: &mut Port| link.pack(port, &Label::default(), data);
+        if self.at_once(to, pack) { Ok(()) } else { self.when_room(to, pack).await }
     }
 
     /// Ends this rank's sending, for every clone. Queued messages are still delivered. The name is
@@ -188,6 +191,20 @@ impl Sender {
         .await
     }
 
+    /// The usual case of [`when_room`](Self::when_room), with no future to build and no error to pass.
+    #[inline]
+    fn at_once(&self, to: Rank, send: impl FnOnce(&mut Link, &mut Port) -> bool) -> bool {
+        let Sending { end, should_yield, .. } = &*self.0;
+        !should_yield.load(Ordering::Relaxed)
+            && end.with(|channel, port| {
+                let Some(link) = channel.link_with_room(port, to) else { return false };
+                if send(link, port) {
+                    should_yield.store(true, Ordering::Relaxed);
+                }
+                true
+            })
+    }
+
     /// Calls `send` once there is room. It says whether it sent enough to yield after.
     #[inline]
     async fn when_room(
@@ -195,8 +212,10 @@ impl Sender {
         to: Rank,
         mut send: impl FnMut(&mut Link, &mut Port) -> bool,
     ) -> Result<()> {
-        let Sending { end, should_yield, last_yield, .. } = &*self.0;
-        check_address(end.router.backend(), Some(to), FRAMES)?;
+        let Sending { ranks, should_yield, last_yield, .. } = &*self.0;
+        if to.index() >= *ranks {
+            return Err(Error::RankOutOfRange { rank: to.0, size: *ranks });
+        }
         if should_yield.load(Ordering::Relaxed) {
             should_yield.store(false, Ordering::Relaxed);
             if last_yield.lock().elapsed() >= YIELD_EVERY {

@@ -140,6 +140,13 @@ impl Channel {
         Ok(link)
     }
 
+    /// The link to `peer`, if it has been used and a message may go there now.
+    #[inline]
+    pub fn link_with_room(&mut self, port: &Port, peer: Rank) -> Option<&mut Link> {
+        let is_open = self.is_sending() && port.broken.is_none();
+        self.links.get_mut(&peer).filter(|link| is_open && !link.closed && link.has_room(port))
+    }
+
     pub fn all_have_room(&self, port: &Port) -> bool {
         self.links.values().all(|link| link.has_room(port))
     }

@@ -102,6 +102,16 @@ impl Lane<'_> {
     /// The same for a piece of the user's memory, or for a copy of it where that travels faster.
     pub fn send_users(self, to: Rank, piece: BufferMut) -> impl Future<Output = Result<BufferMut>> {
         let copy = self.faster_copy(to, &piece);
+        self.send_or_copy(to, piece, copy)
+    }
+
+    /// Sends `copy` if there is one, and gives `piece` back either way.
+    pub fn send_or_copy(
+        self,
+        to: Rank,
+        piece: BufferMut,
+        copy: Option<BufferMut>,
+    ) -> impl Future<Output = Result<BufferMut>> {
         let (sending, kept) = match copy {
             Some(copy) => (self.send(to, copy), Some(piece)),
             None => (self.send(to, piece), None),
@@ -110,7 +120,7 @@ impl Lane<'_> {
     }
 
     /// A copy of the user's `piece`, if it is worth making and there is memory for it.
-    pub(super) fn faster_copy(self, to: Rank, piece: &[u8]) -> Option<BufferMut> {
+    pub fn faster_copy(self, to: Rank, piece: &[u8]) -> Option<BufferMut> {
         let backend = &*self.wires.backend;
         is_worth_copying(backend, to, piece.len())
             .then(|| backend.memory().concatenate(&[piece]))?

@@ -113,6 +113,10 @@ async fn many_tensors_match_the_direct_tree(comm: Comm) -> Outcome {
     for len in short {
         check::<f32>(group, Adasum::new(), &[len], direct).await?;
     }
+    if comm.size() < 6 {
+        // Chunks that are long enough to be copied under MPI, and some of another length.
+        check::<f64>(group, Adasum::new().chunk_bytes(20_000), &[27_500, 4400], direct).await?;
+    }
     check::<f16>(group, Adasum::new(), &[5, 700], direct).await?;
     check::<bf16>(group, Adasum::new(), &[5, 700], direct).await?;
     check::<f32>(group, Adasum::new(), &[], direct).await?;
