@@ -217,6 +217,13 @@ impl Communicator for Simple {
     }
 }
 
+/// The cases of other modules that need a real split.
+const SPLITTING: [&str; 3] = [
+    "groups_run_beside_each_other_and_on_sub_groups",
+    "many_tensors_match_the_direct_tree",
+    "the_hierarchical_mode_takes_the_mean_of_each_node",
+];
+
 pub fn trials(modules: &[&[Case]]) -> Vec<Trial> {
     let trial = |&case: &Case| {
         Trial::test(format!("other_backend::{}", case.name), move || {
@@ -235,7 +242,7 @@ pub fn trials(modules: &[&[Case]]) -> Vec<Trial> {
         .iter()
         .copied()
         .flatten()
-        .filter(|case| !case.module.ends_with("groups"))
+        .filter(|case| !case.module.ends_with("groups") && !SPLITTING.contains(&case.name))
         .map(trial)
         .collect()
 }
