@@ -50,6 +50,12 @@ fn main() -> ExitCode {
 
     // A config file may be missing on one node only, so the job starts anyway, to agree on that.
     let config = arguments.config();
+    if config.as_ref().is_ok_and(|config| config.memory_limit.0 > 0) {
+        // What the allocator keeps for reuse is outside the budget, so it gets 20 ms and not a second.
+        // With no delay at all, a run takes twice as long.
+        // SAFETY: it sets a number, before any thread that allocates much has started.
+        unsafe { libmimalloc_sys::mi_option_set(libmimalloc_sys::mi_option_purge_delay, 20) };
+    }
     let program = {
         let config = config.clone();
         move |comm: Comm| async move {
