@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use smallvec::{SmallVec, smallvec};
 
-use crate::collective::{Lane, Lendable, cut};
+use crate::collective::{Call, Lendable, cut};
 use crate::error::Result;
 use crate::memory::BufferMut;
 
@@ -25,7 +25,7 @@ pub(super) struct Contents {
 
 /// Takes the large tensors. There are enough chunks for `ranks` to share, unless they would be tiny.
 pub(super) fn gather(
-    lane: Lane<'_>,
+    call: &mut Call<'_>,
     tensors: &mut [&mut dyn Lendable],
     value_bytes: usize,
     chunk_bytes: usize,
@@ -41,7 +41,7 @@ pub(super) fn gather(
         }
         if bytes > FUSED_BYTES.min(most) {
             let each = bytes.div_ceil(bytes.div_ceil(most)).next_multiple_of(value_bytes);
-            chunks.extend(cut(values.lend(), each).into_iter().map(|data| Chunk {
+            chunks.extend(cut(call.lend(*values), each).into_iter().map(|data| Chunk {
                 contents: Contents { parts: smallvec![(tensor, 0..data.len())], fused: false },
                 data,
             }));
@@ -53,7 +53,7 @@ pub(super) fn gather(
         }
     }
     for contents in fusions {
-        let mut data = lane.allocate(contents.parts[contents.parts.len() - 1].1.end)?;
+        let mut data = call.lane().allocate(contents.parts[contents.parts.len() - 1].1.end)?;
         for (tensor, bytes) in contents.parts.iter().cloned() {
             data[bytes].copy_from_slice(tensors[tensor].bytes());
         }

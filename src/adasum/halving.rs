@@ -5,8 +5,8 @@
 //! the two vectors. A chunk is combined only when it is next needed: just before it leaves, or while
 //! its partner's next copy travels. In the end the chunks go back the way they came.
 //!
-//! Where a chunk leaves as a copy, its own memory is free and still in the cache. It then lends that
-//! to the partner's copy of another, and stays empty until that one is combined.
+//! A chunk that has left lends its memory to the next copy that arrives on its lane, and stays empty
+//! until that one is combined. Chunks go back in reverse order, so the borrower always comes first.
 
 use std::marker::PhantomData;
 
@@ -18,7 +18,7 @@ use tracing::{Instrument, debug_span};
 
 use super::chunks::Chunk;
 use super::pair::{Blend, Products, Scales, UNSCALED};
-use crate::collective::{Call, Float, Lane, Role, Step, Tree, cross};
+use crate::collective::{Call, Float, LANES, Lane, Role, Step, Tree, cross};
 use crate::comm::Rank;
 use crate::error::Result;
 use crate::memory::BufferMut;
@@ -26,9 +26,30 @@ use crate::memory::BufferMut;
 pub(super) struct Halving<'a, T> {
     call: &'a Call<'a>,
     names: &'a [String],
-    /// Lent memory that has come back, by its address.
-    returned: Mutex<FxHashMap<usize, BufferMut>>,
+    vacant: Mutex<Vacant>,
     values: PhantomData<T>,
+}
+
+/// The memory of chunks that have left, while nobody has borrowed it.
+#[derive(Default)]
+struct Vacant {
+    by_address: FxHashMap<usize, BufferMut>,
+    /// The address of what left last on each lane, at this level.
+    latest: [Option<usize>; LANES],
+}
+
+impl Vacant {
+    fn insert(&mut self, memory: BufferMut) -> usize {
+        let address = memory.as_ptr().addr();
+        self.by_address.insert(address, memory);
+        address
+    }
+
+    fn borrow(&mut self, lane: Lane<'_>, len: usize) -> Option<BufferMut> {
+        let fits = |address: &usize| self.by_address[address].len() == len;
+        let address = self.latest[lane.number].take().filter(fits)?;
+        self.by_address.remove(&address)
+    }
 }
 
 /// A chunk that this rank still works on.
@@ -47,7 +68,7 @@ type Crossing<Stays, Leaves> = (Option<Stays>, Option<Leaves>);
 
 impl<'a, T: Float> Halving<'a, T> {
     pub fn new(call: &'a Call<'a>, names: &'a [String]) -> Self {
-        Self { call, names, returned: Mutex::default(), values: PhantomData }
+        Self { call, names, vacant: Mutex::default(), values: PhantomData }
     }
 
     pub async fn run(&self, tree: &Tree, chunks: Vec<Chunk>) -> Result<Vec<Chunk>> {
@@ -55,6 +76,7 @@ impl<'a, T: Float> Halving<'a, T> {
         let (mut given, mut blends) = (Vec::new(), Vec::new());
         for (level, step) in tree.steps.iter().enumerate() {
             let is_mean = level < tree.within_node;
+            self.vacant.lock().latest = [None; LANES];
             let crossed = self.call.in_lanes(deal(held, step), |lane, crossing| {
                 self.cross(lane, step.partner, crossing, &blends, is_mean)
             });
@@ -68,11 +90,13 @@ impl<'a, T: Float> Halving<'a, T> {
             };
         }
         for (step, given) in tree.steps.iter().zip(given).rev() {
-            let back = self.call.in_lanes(side_by_side(held, given), |lane, crossing| {
+            let crossings = side_by_side(held, given).into_iter().rev().collect();
+            let back = self.call.in_lanes(crossings, |lane, crossing| {
                 self.cross_back(lane, step.partner, crossing, &blends)
             });
             let in_turn = |(own, theirs)| if step.first { [own, theirs] } else { [theirs, own] };
-            held = back.await?.into_iter().flat_map(in_turn).flatten().map(Held::from).collect();
+            held =
+                back.await?.into_iter().rev().flat_map(in_turn).flatten().map(Held::from).collect();
         }
         Ok(held.into_iter().map(|held| held.chunk).collect())
     }
@@ -86,18 +110,12 @@ impl<'a, T: Float> Halving<'a, T> {
         blends: &[Blend],
         is_mean: bool,
     ) -> Result<Crossing<Held, Chunk>> {
-        let mut leaves = leaves.map(|held| self.combine(held, blends));
-        let copy = leaves.as_ref().and_then(|chunk| lane.faster_copy(partner, &chunk.data));
-        let fits = |chunk: &&mut Chunk| {
-            copy.is_some()
-                && Some(chunk.data.len()) == stays.as_ref().map(|stays| stays.chunk.data.len())
-        };
-        let lent = leaves.as_mut().filter(fits).map(|chunk| chunk.data.split_off(0));
-        let leaving = leaves.map(|chunk| self.send(lane, partner, chunk, copy));
+        let leaving = leaves.map(|held| self.send(lane, partner, self.combine(held, blends)));
         let staying = stays.map(|stays| async move {
+            let len = stays.chunk.data.len();
+            let lent = self.vacant.lock().borrow(lane, len);
             let borrows = lent.is_some();
-            let arriving = lane
-                .receive(partner, lent.map_or_else(|| lane.allocate(stays.chunk.data.len()), Ok)?);
+            let arriving = lane.receive(partner, lent.map_or_else(|| lane.allocate(len), Ok)?);
             let chunk = self.combine(stays, blends);
             let theirs =
                 arriving.instrument(debug_span!("receive", tensor = self.name_of(&chunk))).await?;
@@ -107,7 +125,12 @@ impl<'a, T: Float> Halving<'a, T> {
             }
             Ok(held)
         });
-        cross(staying, leaving).await
+        let (stayed, mut left) = cross(staying, leaving).await?;
+        if let Some(Chunk { data, .. }) = &mut left {
+            let vacant = &mut *self.vacant.lock();
+            vacant.latest[lane.number] = Some(vacant.insert(data.split_off(0)));
+        }
+        Ok((stayed, left))
     }
 
     /// Sends one finished chunk, and gets another.
@@ -118,21 +141,12 @@ impl<'a, T: Float> Halving<'a, T> {
         (own, given): Crossing<Held, Chunk>,
         blends: &[Blend],
     ) -> Result<Crossing<Chunk, Chunk>> {
-        let leaving = own.map(|held| {
-            let chunk = self.combine(held, blends);
-            let copy = lane.faster_copy(partner, &chunk.data);
-            self.send(lane, partner, chunk, copy)
-        });
-        let arriving = given.map(|mut chunk| async move {
-            if chunk.data.is_empty() {
-                chunk.data = self
-                    .returned
-                    .lock()
-                    .remove(&chunk.data.as_ptr().addr())
-                    .expect("its borrower has been combined");
-            }
+        let leaving = own.map(|held| self.send(lane, partner, self.combine(held, blends)));
+        let arriving = given.map(|chunk| async move {
+            let home = self.vacant.lock().by_address.remove(&chunk.data.as_ptr().addr());
+            let home = home.expect("its borrower has been combined");
             let span = debug_span!("receive", tensor = self.name_of(&chunk));
-            Ok(Chunk { data: lane.receive(partner, chunk.data).instrument(span).await?, ..chunk })
+            Ok(Chunk { data: lane.receive(partner, home).instrument(span).await?, ..chunk })
         });
         cross(arriving, leaving).await.map(|(theirs, own)| (own, theirs))
     }
@@ -142,10 +156,9 @@ impl<'a, T: Float> Halving<'a, T> {
         lane: Lane<'l>,
         to: Rank,
         chunk: Chunk,
-        copy: Option<BufferMut>,
     ) -> impl Future<Output = Result<Chunk>> + use<'l, T> {
         let span = debug_span!("send", tensor = self.name_of(&chunk));
-        let sending = span.in_scope(|| lane.send_or_copy(to, chunk.data, copy));
+        let sending = span.in_scope(|| lane.send_users(to, chunk.data));
         let contents = chunk.contents;
         async { Ok(Chunk { data: sending.await?, contents }) }.instrument(span)
     }
@@ -167,7 +180,7 @@ impl<'a, T: Float> Halving<'a, T> {
             );
         }
         if borrows {
-            self.returned.lock().insert(theirs.as_ptr().addr(), theirs);
+            self.vacant.lock().insert(theirs);
         }
         chunk
     }

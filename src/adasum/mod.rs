@@ -50,9 +50,9 @@ impl Adasum {
     /// The least that [`chunk_bytes`](Self::chunk_bytes) takes.
     pub const MIN_CHUNK_BYTES: usize = 64;
 
-    /// Over all ranks alike, in chunks of 512 KiB.
+    /// Over all ranks alike, in chunks of 1 MiB.
     pub fn new() -> Self {
-        Self { chunk_bytes: 512 << 10, hierarchical: false }
+        Self { chunk_bytes: 1 << 20, hierarchical: false }
     }
 
     /// The most that travels as one message. A few chunks should fit a core's cache. The size
@@ -146,7 +146,7 @@ impl Adasum {
         let tree = by_node.as_ref().unwrap_or(call.tree);
         if !tree.steps.is_empty() {
             let chunks = chunks::gather(
-                call.lane(),
+                &mut call,
                 &mut tensors,
                 size_of::<T>(),
                 self.chunk_bytes,

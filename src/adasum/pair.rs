@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::collective::{Float, Widen, zip};
+use crate::memory::prefetch;
 
 /// Sums are kept apart in this many lanes, whatever the CPU's vectors hold, which fixes their order.
 const LANES: usize = 16;
@@ -92,6 +93,9 @@ fn products<W: Pod + Into<f64>, S: Fn(f64, f64) -> [f64; 2]>(
     let ((own, own_rest), (other, other_rest)) =
         (own.as_chunks::<LANES>(), other.as_chunks::<LANES>());
     for (own, other) in own.iter().zip(other) {
+        // So much arithmetic lies between the loads that the CPU would not look far enough ahead.
+        prefetch(own, 4096);
+        prefetch(other, 4096);
         for lane in 0..LANES {
             let [a, b] = scale(own[lane].into(), other[lane].into());
             dots[lane] += a * b;

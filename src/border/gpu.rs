@@ -5,8 +5,9 @@ use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::exchange::{Border, Exchange, WINDOW};
-use super::link::Header;
+use super::exchange::{Exchange, WINDOW};
+use super::handle::Border;
+
 use super::plan::Neighbour;
 use super::rows::Value;
 use crate::error::Result;
@@ -74,33 +75,31 @@ impl GpuPlan {
     fn new<T>(exchange: &Exchange<'_, T>, device: &Device) -> Result<Self> {
         let (plan, local) = (exchange.plan, exchange.plan.local as u32);
         let [mut pack, mut own, mut unpack] = <[Sources; 3]>::default();
-        let (mut outgoing, mut incoming) = (0, 0);
-        for Neighbour { rows, images, .. } in exchange.links.iter().map(|link| &link.neighbour) {
-            for &row in rows {
-                pack.add(outgoing, row);
-                outgoing += 1;
-            }
-            for ghosts in images.of(0..images.len()) {
-                ghosts.iter().for_each(|ghost| unpack.add(local + ghost, incoming));
-                incoming += 1;
+        for Neighbour { rows, images, before, .. } in
+            exchange.links.iter().map(|link| &link.neighbour)
+        {
+            let [outgoing, incoming] = before.map(|rows| rows as u32);
+            (outgoing..).zip(rows).for_each(|(place, &row)| pack.add(place, row));
+            for (place, ghosts) in (incoming..).zip(images.of(0..images.len())) {
+                ghosts.iter().for_each(|ghost| unpack.add(local + ghost, place));
             }
         }
         for (&row, ghosts) in plan.own_rows.iter().zip(plan.own_images.of(0..plan.own_rows.len())) {
             ghosts.iter().for_each(|ghost| own.add(local + ghost, row));
         }
-        let direction = |maps: [&Sources; 3], incoming_rows: u32| {
+        let reverse = [&unpack, &own, &pack].map(Sources::transposed);
+        let direction = |maps: [&Sources; 3], incoming_rows| {
             let [pack, own, unpack] = maps.map(|map| map.upload(device));
             Ok::<_, crate::Error>(Direction {
                 pack: pack?,
                 own: own?,
                 unpack: unpack?,
-                incoming_rows: incoming_rows as usize,
+                incoming_rows,
             })
         };
-        let reverse = [&unpack, &own, &pack].map(Sources::transposed);
         let directions = [
-            direction([&pack, &own, &unpack], incoming)?,
-            direction(reverse.each_ref(), outgoing)?,
+            direction([&pack, &own, &unpack], reverse[0].0.len())?,
+            direction(reverse.each_ref(), pack.0.len())?,
         ];
         Ok(Self { device: device.clone(), directions })
     }
@@ -189,7 +188,7 @@ impl Border {
         let plan = kept.map_or_else(|| GpuPlan::new(&exchange, rows.device()).map(Box::new), Ok);
         let mut plan = plan.map_err(|error| lane.fail(error))?;
         let direction = &mut plan.directions[usize::from(is_reverse)];
-        direction.run(exchange, is_reverse, rows, width).await?;
+        direction.run(exchange, rows).await?;
         self.on_gpu = Some(plan);
         Ok(())
     }
@@ -199,11 +198,10 @@ impl Direction {
     async fn run<T: Value>(
         &mut self,
         mut exchange: Exchange<'_, T>,
-        is_reverse: bool,
         rows: &mut DeviceBuffer<T>,
-        width: usize,
     ) -> Result<()> {
         let (device, lane) = (rows.device().clone(), exchange.call.lane());
+        let (is_reverse, width) = (exchange.is_reverse, exchange.width);
         let ghosts = exchange.plan.local * width..rows.len();
         let staging = async {
             let mut packed = device.allocate(self.pack.rows * width)?;
@@ -231,7 +229,7 @@ impl Direction {
             cast_slice_mut(&mut incoming)[values(neighbour.before[into], piece)]
                 .copy_from_slice(packed)
         };
-        exchange.start(Header::new::<T>(is_reverse, width), WINDOW, pack)?;
+        exchange.start(WINDOW, pack)?;
         exchange.finish(pack, unpack).await?;
 
         let unpacking = || {

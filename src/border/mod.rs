@@ -28,12 +28,13 @@
 mod bricks;
 mod exchange;
 mod gpu;
+mod handle;
 mod link;
 mod plan;
 mod rows;
 mod swaps;
 
 pub use bricks::Bricks;
-pub use exchange::{Border, Forward, Reverse};
+pub use handle::{Border, Forward, Reverse};
 pub use rows::Value;
 pub use swaps::{Swap, Swaps};

@@ -4,24 +4,13 @@ use std::ops::{AddAssign, Range};
 
 use bytemuck::Pod;
 
-use crate::memory::device::driver::Precision;
+use crate::memory::device::driver::Real;
 
 /// `f32` or `f64`.
-pub trait Value: Sealed {}
+pub trait Value: Real + Pod + AddAssign + Send + Sync {}
 
-impl<T: Sealed> Value for T {}
-
-pub trait Sealed: Pod + AddAssign + Send + Sync {
-    const PRECISION: Precision;
-}
-
-impl Sealed for f32 {
-    const PRECISION: Precision = Precision::Single;
-}
-
-impl Sealed for f64 {
-    const PRECISION: Precision = Precision::Double;
-}
+impl Value for f32 {}
+impl Value for f64 {}
 
 /// For each of some rows, the numbers of the ghosts that are its images. Each has at least one.
 pub(super) struct Images {

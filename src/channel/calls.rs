@@ -7,13 +7,13 @@ use std::task::{Context, Poll};
 
 use tokio::sync::watch;
 
-use super::ends::{Receiver, Sender};
-use super::port::FRAMES;
+use super::{Receiver, Sender};
+
 use super::router::Router;
 use super::state::Channel;
 use super::table::{SHUT_DOWN_EARLY, Table};
 use super::wire::{ChannelId, MAX_TEXT, Record};
-use crate::comm::{Rank, check_address};
+use crate::comm::Rank;
 use crate::error::{Error, Result};
 
 fn check_name(name: &str) -> Result<()> {
@@ -32,7 +32,7 @@ impl Router {
         name: &str,
         in_use: &watch::Receiver<bool>,
     ) -> Result<(Sender, Receiver)> {
-        check_address(self.backend(), Some(peer), FRAMES).and(check_name(name))?;
+        peer.check(self.backend().size()).and(check_name(name))?;
         let table = &mut *self.table.lock();
         table.check_open()?;
         table.switchboard.dialled += 1;

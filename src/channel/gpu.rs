@@ -6,8 +6,8 @@ use bytemuck::Pod;
 use futures::TryStreamExt;
 use rustc_hash::FxHashMap;
 
-use super::ends::{Message, Receiver, Sender};
 use super::wire::{Label, malformed};
+use super::{Message, Receiver, Sender};
 use crate::comm::Rank;
 use crate::error::Result;
 use crate::memory::device::{Arriving, PIECE_BYTES};

@@ -162,7 +162,8 @@ impl Link {
         while self.sending < COPIES_AHEAD
             && let Some((tag, payload)) = self.to_copy.pop_front()
         {
-            self.send_payload(port, tag, port.backend.memory().copy(&payload).unwrap_or(payload));
+            let copy = port.backend.memory().copy_to_huge_pages(&payload);
+            self.send_payload(port, tag, copy.map_or(payload, Buffer::from));
         }
     }
 

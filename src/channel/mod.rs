@@ -23,21 +23,23 @@
 
 mod calls;
 mod credit;
-mod ends;
 mod gpu;
 mod inbox;
 mod link;
 mod port;
+mod receiver;
 mod router;
+mod sender;
 mod serving;
 mod state;
 mod switchboard;
 mod table;
 mod wire;
 
-pub use ends::{Message, Receiver, Sender};
 pub use gpu::DeviceMessage;
 pub(crate) use link::PACKED_BYTES;
 pub(crate) use port::GROUP_TAGS;
+pub use receiver::{Message, Receiver};
 pub(crate) use router::Router;
+pub use sender::Sender;
 pub(crate) use wire::Label;

@@ -6,11 +6,11 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::sync::watch;
 
-use super::ends::{End, Receiver, Sender};
 use super::port::{GROUP_TAGS, Port};
 use super::state::Channel;
 use super::table::{SHUT_DOWN_EARLY, Table};
 use super::wire::{ChannelId, hash_name};
+use super::{Receiver, Sender};
 use crate::comm::{Communicator, Tag};
 use crate::config::Config;
 use crate::error::{Error, Result};
@@ -98,21 +98,6 @@ impl Router {
         (Sender::new(end(), Arc::clone(&channel.room)), Receiver::new(end()))
     }
 
-    /// Works on a channel that has an end.
-    #[inline]
-    pub(super) fn with<R>(
-        &self,
-        id: ChannelId,
-        work: impl FnOnce(&mut Channel, &mut Port) -> R,
-    ) -> R {
-        let Table { port, channels, .. } = &mut *self.table.lock();
-        work(channels.get_mut(&id).expect("a channel outlives its ends"), port)
-    }
-
-    pub(super) fn drop_end(&self, id: ChannelId) {
-        self.table.lock().visit(id, |channel, _| channel.ends -= 1);
-    }
-
     /// Fails what this rank has not finished, and refuses whatever comes from now on. Payloads that
     /// it has offered are still served.
     pub fn close(&self) {
@@ -151,5 +136,31 @@ impl Router {
         table.port.broken.get_or_insert(error);
         table.switchboard.wake_all();
         table.channels.values_mut().for_each(Channel::wake_all);
+    }
+}
+
+/// What a sender or a receiver holds of its channel.
+pub(super) struct End {
+    pub router: Arc<Router>,
+    id: ChannelId,
+    /// Keeps the communicator from closing.
+    _in_use: watch::Receiver<bool>,
+}
+
+impl End {
+    #[inline]
+    pub fn with<R>(&self, work: impl FnOnce(&mut Channel, &mut Port) -> R) -> R {
+        let Table { port, channels, .. } = &mut *self.router.table.lock();
+        work(channels.get_mut(&self.id).expect("a channel outlives its ends"), port)
+    }
+
+    pub fn abort(&self, cause: &str) {
+        self.with(|channel, port| channel.fail(port, port.backend.rank(), cause));
+    }
+}
+
+impl Drop for End {
+    fn drop(&mut self) {
+        self.router.table.lock().visit(self.id, |channel, _| channel.ends -= 1);
     }
 }

@@ -1,7 +1,7 @@
 //! Each rank gives each rank its own values.
 //!
-//! A rank with few values puts them all into the opening, with their counts. Any other then sends each
-//! peer a count, and its values.
+//! The opening carries the ranks' counts, and the values of each rank that has few. In a group so large
+//! that all counts would not fit there, each peer is sent its own.
 
 use std::any::type_name;
 
@@ -15,7 +15,7 @@ use super::pieces::{join, parts};
 use super::terms::Term;
 use crate::comm::Rank;
 use crate::error::Result;
-use crate::memory::{Buffer, BufferMut};
+use crate::memory::BufferMut;
 
 const WORD: usize = size_of::<usize>();
 
@@ -58,18 +58,30 @@ impl Group {
         let arguments = check(size, values.len(), counts).map(|()| &terms[..]);
         let lens: Vec<_> =
             counts.iter().map(|count| count.saturating_mul(size_of::<T>())).collect();
-        let is_small = size_of_val(counts) + size_of_val(&values[..]) <= SMALL_BYTES / size;
-        let own: [&[u8]; 2] =
-            if is_small { [cast_slice(&lens), cast_slice(values)] } else { [&[], &[]] };
+        let fits = |bytes: usize| size * size * WORD + size * bytes <= SMALL_BYTES;
+        let (is_small, tells_all) = (fits(size_of_val(&values[..])), fits(0));
+        let own: [&[u8]; 2] = [
+            if tells_all { cast_slice(&lens) } else { &[] },
+            if is_small { cast_slice(values) } else { &[] },
+        ];
         let opened = call.open_with_each(arguments, &own).await?;
-        let mut shares = learn_shares(&call, &opened, (!is_small).then_some(&lens)).await?;
+        let mut shares = if tells_all {
+            Rank::all(size)
+                .zip(&opened)
+                .map(|(source, told)| {
+                    share_of(rank, size, told).ok_or_else(|| lane.malformed(source))
+                })
+                .collect::<Result<_>>()?
+        } else {
+            exchange_lens(&call, &lens).await?
+        };
         if is_small {
             let counts = receive(lane, &shares, received).await?;
             call.finish();
             return Ok(counts);
         }
         let mut outgoing: Vec<_> =
-            Rank::all(size).zip(parts(std::mem::take(values).into(), lens.into_iter())).collect();
+            Rank::all(size).zip(parts(call.lend(values), lens.into_iter())).collect();
         // Starting with the next rank, so that not everyone turns to rank 0 at once.
         outgoing.rotate_left(rank.index());
         let sending: Vec<_> =
@@ -95,28 +107,20 @@ fn check(size: usize, values: usize, counts: &[usize]) -> Result<(), String> {
     }
 }
 
-/// `untold` are this rank's lengths, if they were not in the opening.
-async fn learn_shares<'a>(
-    call: &Call<'_>,
-    opened: &'a [Buffer],
-    untold: Option<&Vec<usize>>,
-) -> Result<Vec<Share<'a>>> {
-    let (lane, rank, size) = (call.lane(), call.rank(), call.size());
-    let peers = Rank::all(size).zip(untold.into_iter().flatten()).filter(|(peer, _)| *peer != rank);
-    let telling: Vec<_> = peers.map(|(peer, &len)| lane.send(peer, vec![len].into())).collect();
-    let learning = async {
-        let mut shares = Vec::with_capacity(size);
-        for (source, small) in Rank::all(size).zip(opened) {
-            let share = match small.len() {
-                0 if source == rank => Some(Share::Coming(0)),
-                0 => words(&lane.receive_any(source).await?).next().map(Share::Coming),
-                _ => share_of(rank, size, small).map(Share::Here),
-            };
-            shares.push(share.ok_or_else(|| lane.malformed(source))?);
+/// Tells each rank how many bytes it gets, and hears the same from each.
+async fn exchange_lens(call: &Call<'_>, lens: &[usize]) -> Result<Vec<Share<'static>>> {
+    let (lane, ranks) = (call.lane(), Rank::all(call.size()));
+    let telling =
+        ranks.clone().zip(lens).map(|(peer, &len)| lane.send(peer, vec![len].into())).collect();
+    let hearing = async {
+        let mut shares = Vec::with_capacity(lens.len());
+        for source in ranks {
+            let len = words(&lane.receive_any(source).await?).next();
+            shares.push(Share::Coming(len.ok_or_else(|| lane.malformed(source))?));
         }
         Ok(shares)
     };
-    Ok(try_join(learning, in_turn(telling)).await?.0)
+    Ok(try_join(hearing, in_turn(telling)).await?.0)
 }
 
 /// Awaits transfers that have all been started.
@@ -134,10 +138,14 @@ fn words(bytes: &[u8]) -> impl Iterator<Item = usize> {
     bytes.as_chunks::<WORD>().0.iter().map(|word| usize::from_ne_bytes(*word))
 }
 
-/// The values for `rank`, from a peer's lengths and values.
-fn share_of(rank: Rank, size: usize, small: &[u8]) -> Option<&[u8]> {
-    let (lens, values) = small.split_at_checked(size * WORD)?;
-    values.get(words(lens).take(rank.index()).sum()..)?.get(..words(lens).nth(rank.index())?)
+/// The share of `rank`, from a peer's lengths and whatever values came with them.
+fn share_of(rank: Rank, size: usize, told: &[u8]) -> Option<Share<'_>> {
+    let (lens, values) = told.split_at_checked(size * WORD)?;
+    let len = words(lens).nth(rank.index())?;
+    if values.is_empty() {
+        return Some(Share::Coming(len));
+    }
+    values.get(words(lens).take(rank.index()).sum()..)?.get(..len).map(Share::Here)
 }
 
 /// Gives the count of each share.

@@ -76,7 +76,8 @@ pub(super) async fn broadcast<T>(
         values.bytes().copy_from_slice(opened.payload());
     } else {
         call.agree(arguments).await?;
-        let pieces = fill(&call, root, values.lend()).await?;
+        let whole = call.lend(values);
+        let pieces = fill(&call, root, whole).await?;
         values.restore(pieces);
     }
     call.finish();
@@ -108,13 +109,15 @@ async fn relay(call: &Call<'_>, root: Rank, pieces: Vec<Buffer>) -> Result<Vec<B
         if let Some(parent) = parent {
             piece = lane.receive(parent, lane.writable(piece)?).await?.freeze();
         }
+        let copy = children.iter().find_map(|&child| lane.faster_copy(child, &piece));
+        let (mut sent, kept) = match copy {
+            Some(copy) => (copy.freeze(), Some(piece)),
+            None => (piece, None),
+        };
         for &child in children {
-            match lane.faster_copy(child, &piece) {
-                Some(copy) => drop(lane.send(child, copy).await?),
-                None => piece = lane.sent(child, lane.start_send(child, piece)).await?,
-            }
+            sent = lane.sent(child, lane.start_send(child, sent)).await?;
         }
-        Ok(piece)
+        Ok(kept.unwrap_or(sent))
     })
     .await
 }

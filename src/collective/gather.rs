@@ -15,7 +15,7 @@ use super::pieces::{Lendable, PIECE_BYTES, cut, parts};
 use super::terms::Term;
 use crate::comm::Rank;
 use crate::error::{Error, Result};
-use crate::memory::BufferMut;
+use crate::memory::{BufferMut, copy_for_another_core};
 
 impl Group {
     /// Every rank's `own` values, in rank order.
@@ -139,7 +139,8 @@ pub(super) async fn gather<T: Pod + Send + Sync>(
         }
     } else {
         call.agree(arguments).await?;
-        let pieces = gather_pieces(&call, cast_slice(own), all.lend(), &places).await?;
+        let whole = call.lend(all);
+        let pieces = gather_pieces(&call, cast_slice(own), whole, &places).await?;
         all.restore(pieces);
     }
     call.finish();
@@ -176,7 +177,7 @@ async fn gather_pieces(
         if let Some(Some(piece)) = pieces.get_mut(rank) {
             let piece: &mut BufferMut = piece;
             let len = piece.len();
-            piece.copy_from_slice(&own[round * PIECE_BYTES..][..len]);
+            copy_for_another_core(piece, &own[round * PIECE_BYTES..][..len]);
         }
         ring(lane, rank, pieces)
     });

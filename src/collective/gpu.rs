@@ -10,11 +10,11 @@ use super::gather::{gather, places};
 use super::group::Group;
 use super::lane::Lane;
 use super::reduce::reduce;
-use super::reduction::Sum;
+use super::reduction::{Reduction, Sum};
 use super::terms::Term;
 use crate::comm::{Communicator, Rank};
 use crate::error::Result;
-use crate::memory::device::driver::{Precision, TeamWork};
+use crate::memory::device::driver::{Real, TeamWork};
 use crate::memory::{BufferMut, DeviceBuffer};
 
 /// `f32`, `f64`, `Complex32` or `Complex64`.
@@ -23,19 +23,22 @@ pub trait DeviceSum: Sealed {}
 impl<T: Sealed> DeviceSum for T {}
 
 pub trait Sealed: Pod + Send + Sync {
-    const PRECISION: Precision;
-    const PARTS: usize;
+    type Part: Real;
+    /// [`Sum`], in a form that callers need no bound for.
+    const SUM: Self::Sum;
+    type Sum: Reduction<Self> + Send;
 }
 
 macro_rules! sums {
-    ($($type:ty: $parts:literal $precision:ident),*) => {$(
+    ($($type:ty: $part:ty),*) => {$(
         impl Sealed for $type {
-            const PRECISION: Precision = Precision::$precision;
-            const PARTS: usize = $parts;
+            type Part = $part;
+            const SUM: Sum = Sum;
+            type Sum = Sum;
         }
     )*};
 }
-sums!(f32: 1 Single, f64: 1 Double, Complex32: 2 Single, Complex64: 2 Double);
+sums!(f32: f32, f64: f64, Complex32: f32, Complex64: f64);
 
 /// A pinned copy. If that fails, so does the group.
 pub(crate) fn download<'a, T: Pod>(
@@ -105,18 +108,14 @@ impl Group {
             let (len, type_name) = (values.len(), type_name::<T>());
             let terms: [(_, &dyn Term); 2] = [("the type", &type_name), ("the length", &len)];
             let work = |values: &mut DeviceBuffer<T>| {
-                Ok(TeamWork::Sum(values.address(), len * T::PARTS, T::PRECISION))
+                let parts = values.bytes() / size_of::<T::Part>();
+                Ok(TeamWork::Sum(values.address(), parts, T::Part::PRECISION))
             };
             return self.on_nccl(NAME, Ok(&terms), values, work).await;
         }
         let call = self.call(NAME)?;
         let mut copy = download(call.lane(), values).await?;
-        match (T::PRECISION, T::PARTS) {
-            (Precision::Single, 1) => reduce::<f32, _>(call, None, &mut copy, Sum).await?,
-            (Precision::Double, 1) => reduce::<f64, _>(call, None, &mut copy, Sum).await?,
-            (Precision::Single, _) => reduce::<Complex32, _>(call, None, &mut copy, Sum).await?,
-            (Precision::Double, _) => reduce::<Complex64, _>(call, None, &mut copy, Sum).await?,
-        }
+        reduce::<T, _>(call, None, &mut copy, T::SUM).await?;
         upload(values, copy)
     }
 

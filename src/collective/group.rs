@@ -7,6 +7,7 @@ use tracing::Instrument;
 
 use super::keeper::keep;
 use super::lane::Lane;
+use super::pieces::Lendable;
 use super::team::GpuRoute;
 use super::tree::Tree;
 use super::wires::{LANES, Wires};
@@ -14,6 +15,7 @@ use crate::channel::{Receiver, Sender};
 use crate::comm::{Communicator, Rank, Tag};
 use crate::error::{Error, Result};
 use crate::job::Comm;
+use crate::memory::{BufferMut, Reuse};
 
 /// Begins the message that gives a rank's tag, so that no other operation's passes for one.
 const GREETING: u32 = u32::from_be_bytes(*b"GRUP");
@@ -38,6 +40,8 @@ const GREETING: u32 = u32::from_be_bytes(*b"GRUP");
 pub struct Group {
     wires: Arc<Wires>,
     tree: Tree,
+    /// Kept if some peer copies straight from this rank's memory.
+    reuse: Option<Reuse>,
     comm: Comm,
     pub(super) route: GpuRoute,
 }
@@ -64,6 +68,9 @@ impl Group {
         let group = Self {
             wires,
             tree: Tree::flat(comm.rank(), comm.size()),
+            reuse: Rank::all(comm.size())
+                .any(|peer| comm.prefers_own_memory(peer))
+                .then(Reuse::default),
             comm: comm.clone(),
             route: GpuRoute::Unknown,
         };
@@ -98,7 +105,8 @@ impl Group {
     #[inline]
     pub(crate) fn call(&mut self, operation: &'static str) -> Result<Call<'_>> {
         self.wires.begin(operation)?;
-        Ok(Call { wires: &self.wires, tree: &self.tree, operation, finished: false })
+        let (wires, tree, reuse) = (&self.wires, &self.tree, self.reuse.as_mut());
+        Ok(Call { wires, tree, reuse, operation, finished: false })
     }
 }
 
@@ -139,6 +147,7 @@ impl std::fmt::Debug for Group {
 pub(crate) struct Call<'a> {
     pub(super) wires: &'a Wires,
     pub tree: &'a Tree,
+    reuse: Option<&'a mut Reuse>,
     pub(super) operation: &'static str,
     finished: bool,
 }
@@ -155,6 +164,14 @@ impl<'a> Call<'a> {
     /// The lane for whatever is not done piece by piece.
     pub fn lane(&self) -> Lane<'a> {
         Lane { wires: self.wires, number: 0 }
+    }
+
+    /// Takes the memory of `values`, to send from it.
+    pub fn lend(&mut self, values: &mut (impl Lendable + ?Sized)) -> BufferMut {
+        if let Some(reuse) = &mut self.reuse {
+            reuse.note(values.bytes(), self.wires.backend.memory());
+        }
+        values.lend()
     }
 
     /// Does `work` on each item, and gives the results in order. Items are dealt to the lanes in

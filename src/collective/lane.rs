@@ -13,7 +13,7 @@ use crate::memory::{Buffer, BufferMut};
 #[derive(Clone, Copy)]
 pub(crate) struct Lane<'a> {
     pub(super) wires: &'a Wires,
-    pub(super) number: usize,
+    pub number: usize,
 }
 
 impl Lane<'_> {
@@ -101,18 +101,7 @@ impl Lane<'_> {
 
     /// The same for a piece of the user's memory, or for a copy of it where that travels faster.
     pub fn send_users(self, to: Rank, piece: BufferMut) -> impl Future<Output = Result<BufferMut>> {
-        let copy = self.faster_copy(to, &piece);
-        self.send_or_copy(to, piece, copy)
-    }
-
-    /// Sends `copy` if there is one, and gives `piece` back either way.
-    pub fn send_or_copy(
-        self,
-        to: Rank,
-        piece: BufferMut,
-        copy: Option<BufferMut>,
-    ) -> impl Future<Output = Result<BufferMut>> {
-        let (sending, kept) = match copy {
+        let (sending, kept) = match self.faster_copy(to, &piece) {
             Some(copy) => (self.send(to, copy), Some(piece)),
             None => (self.send(to, piece), None),
         };
@@ -120,11 +109,10 @@ impl Lane<'_> {
     }
 
     /// A copy of the user's `piece`, if it is worth making and there is memory for it.
-    pub fn faster_copy(self, to: Rank, piece: &[u8]) -> Option<BufferMut> {
+    pub(super) fn faster_copy(self, to: Rank, piece: &[u8]) -> Option<BufferMut> {
         let backend = &*self.wires.backend;
         is_worth_copying(backend, to, piece.len())
-            .then(|| backend.memory().concatenate(&[piece]))?
-            .ok()
+            .then(|| backend.memory().copy_to_huge_pages(piece))?
     }
 
     /// Starts to fill a piece with one of the same length.

@@ -45,3 +45,4 @@ pub(crate) use pieces::{Lendable, cut};
 pub use reduction::{Max, Mean, Min, Reduction, Sum};
 pub(crate) use terms::{Term, Terms};
 pub(crate) use tree::{Role, Step, Tree};
+pub(crate) use wires::LANES;

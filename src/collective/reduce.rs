@@ -85,7 +85,7 @@ pub(super) async fn reduce<T: Pod + Send + Sync, R: Reduction<T>>(
         }
     } else {
         call.agree(arguments).await?;
-        let pieces = cut(values.lend(), piece_bytes::<T>());
+        let pieces = cut(call.lend(values), piece_bytes::<T>());
         values.restore(reduce_pieces(&call, root, pieces, size_of::<T>(), combine).await?);
     }
     call.finish();

@@ -17,7 +17,7 @@ use crate::memory::Buffer;
 use crate::runtime::Age;
 
 /// So many pieces of one call are under way at once, each in its own order of messages.
-pub(super) const LANES: usize = GROUP_TAGS - 1;
+pub(crate) const LANES: usize = GROUP_TAGS - 1;
 pub(super) const NOTICES: usize = LANES;
 
 const NOBODY: u32 = u32::MAX;

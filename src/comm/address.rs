@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::error::{Error, Result};
+
 /// A member of a group, numbered from 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Rank(pub u32);
@@ -12,6 +14,12 @@ impl Rank {
     /// The rank as an index into a table with one entry per rank.
     pub const fn index(self) -> usize {
         self.0 as usize
+    }
+
+    /// Fails unless a group of `size` has this rank.
+    #[inline]
+    pub(crate) fn check(self, size: usize) -> Result<()> {
+        if self.index() < size { Ok(()) } else { Err(Error::RankOutOfRange { rank: self.0, size }) }
     }
 
     /// Every rank of a group of `size`, in order.

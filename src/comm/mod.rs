@@ -205,13 +205,7 @@ pub fn check_address(
     peer: Option<Rank>,
     tag: Tag,
 ) -> Result<()> {
-    match peer {
-        Some(peer) if peer.index() >= comm.size() => {
-            Err(Error::RankOutOfRange { rank: peer.0, size: comm.size() })
-        }
-        _ if tag > comm.tag_bound() => {
-            Err(Error::TagOutOfRange { tag: tag.0, bound: comm.tag_bound().0 })
-        }
-        _ => Ok(()),
-    }
+    peer.map_or(Ok(()), |peer| peer.check(comm.size()))?;
+    let bound = comm.tag_bound();
+    if tag <= bound { Ok(()) } else { Err(Error::TagOutOfRange { tag: tag.0, bound: bound.0 }) }
 }

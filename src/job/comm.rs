@@ -1,4 +1,4 @@
-//! A backend with its router and settings, and the task that closes them.
+//! A backend with its router and settings.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -11,6 +11,7 @@ use tracing::Instrument;
 
 use super::device::RankDevice;
 use super::held::HeldSends;
+use super::tasks::{keep, route};
 use crate::channel::{Receiver, Router, Sender};
 use crate::comm::{
     Communicator, Incoming, Leftovers, Rank, Request, Tag, Topology, check_tags_needed,
@@ -34,13 +35,13 @@ pub struct Comm {
     closed: watch::Receiver<bool>,
 }
 
-struct Shared {
-    router: Arc<Router>,
-    config: Config,
+pub(super) struct Shared {
+    pub router: Arc<Router>,
+    pub config: Config,
     heritage: Heritage,
     runtime: Handle,
-    shutdown: Notify,
-    held: Arc<HeldSends>,
+    pub shutdown: Notify,
+    pub held: Arc<HeldSends>,
     takes_gpu_memory: bool,
 }
 
@@ -75,8 +76,7 @@ impl Cores {
 
 impl Comm {
     /// Builds a `Comm` on `backend`. Its tasks run on the current tokio runtime, which needs timers
-    /// enabled. Every rank of the
-    /// group must call this. [`run`](crate::run) does it for you.
+    /// enabled. Every rank of the group must call this. [`run`](crate::run) does it for you.
     ///
     /// # Errors
     ///
@@ -247,48 +247,6 @@ impl Comm {
         });
         self.shared.runtime.spawn(guarded.in_current_span());
     }
-}
-
-/// Runs the router. However that ends, no channel is left waiting for it.
-async fn route(router: Arc<Router>) {
-    let _stopped = runtime::OnDrop(|| router.stop(Error::ShutDown));
-    let error = router.serve().await;
-    router.stop(error.clone());
-    match error {
-        // Peers would wait for ever for what this rank still owes them.
-        Error::ShutDown if router.was_cut_short() => {
-            router
-                .backend()
-                .abort("MPI was finalized with data unsent; await `Comm::shutdown` first");
-        }
-        Error::ShutDown | Error::JobAborted { .. } => {}
-        error => router.backend().abort(&error.to_string()),
-    }
-}
-
-/// Closes the group when it is asked to, or when nobody needs the group any more. Until then it
-/// looks out for long waits.
-async fn keep(backend: Arc<dyn Communicator>, shared: Arc<Shared>, closed: watch::Sender<bool>) {
-    let long_wait = shared.config.long_wait;
-    loop {
-        tokio::select! {
-            () = closed.closed() => break,
-            () = shared.shutdown.notified() => break,
-            () = tokio::time::sleep(long_wait) => {
-                backend.log_long_waits();
-                shared.router.log_long_waits();
-            }
-        }
-    }
-    tracing::debug!(rank = %backend.rank(), "closing");
-    shared.router.close();
-    shared.held.all_started().await;
-    // The router goes on serving until every rank has come this far.
-    logging_long_wait(backend.rank().0, "shutdown", long_wait, backend.close(Leftovers::Report))
-        .await;
-    shared.router.all_closed();
-    shared.router.backend().close(Leftovers::Ignore).await;
-    closed.send_replace(true);
 }
 
 impl Communicator for Comm {

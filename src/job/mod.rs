@@ -4,6 +4,7 @@ mod comm;
 mod device;
 mod held;
 mod run;
+mod tasks;
 
 pub use comm::{Comm, Cores};
 pub use device::DeviceTransferError;

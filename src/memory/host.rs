@@ -5,7 +5,7 @@ use std::ptr::{self, NonNull};
 use super::{Block, Resource, Stream};
 use crate::error::{Error, Result};
 
-const HUGE_PAGE: usize = 2 << 20;
+pub(super) const HUGE_PAGE: usize = 2 << 20;
 
 /// Anonymous mappings, one per block. Each call is a system call: put a [`Pool`](super::Pool) on top.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -5,14 +5,15 @@
 //! same for a GPU.
 
 mod adaptors;
-
 mod budget;
 mod buffer;
+mod cache;
 mod compression;
 #[cfg(feature = "cuda")]
 mod cuda;
 pub(crate) mod device;
 mod host;
+mod pages;
 mod pool;
 mod spill;
 
@@ -23,9 +24,11 @@ pub use adaptors::{Counted, Counts, Limited, Retrying};
 pub(crate) use budget::Reservation;
 pub use budget::{Account, Budget};
 pub use buffer::{Buffer, BufferMut};
+pub(crate) use cache::{copy_for_another_core, prefetch};
 pub(crate) use compression::{compress, decompress};
 pub use device::{Device, DeviceBuffer, DriverMemory, GpuInfo, MemoryKind, Stream};
 pub use host::HostPages;
+pub(crate) use pages::Reuse;
 pub use pool::{Pool, PoolUsage};
 pub(crate) use spill::{SpillFile, Spilled, default_spill_folder};
 

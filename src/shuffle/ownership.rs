@@ -29,10 +29,10 @@ impl Ownership {
         let owner = |partition: usize| match self {
             Self::RoundRobin => Ok(Rank((partition % size) as u32)),
             Self::Blocks => Ok(Rank((partition as u64 * size as u64 / partitions as u64) as u32)),
-            Self::Custom(owner) => match owner(partition) {
-                rank if rank.index() < size => Ok(rank),
-                rank => Err(Error::RankOutOfRange { rank: rank.0, size }),
-            },
+            Self::Custom(owner) => {
+                let rank = owner(partition);
+                rank.check(size).map(|()| rank)
+            }
         };
         (0..partitions).map(owner).collect()
     }

@@ -18,7 +18,18 @@ cases![
     alltoallv_delivers_every_share,
     a_barrier_waits_for_the_slowest,
     groups_run_beside_each_other_and_on_sub_groups,
+    vectors_that_are_used_again_keep_their_memory_and_values,
 ];
+
+/// The case whose counts no longer fit the opening past 64 ranks.
+pub fn on_many_ranks() -> Vec<libtest_mimic::Trial> {
+    let case = crate::suite::Case {
+        name: "alltoallv_on_many_ranks",
+        run: |comm| Box::pin(alltoallv_delivers_shares_of(comm, &[[0, 3], [40, 40]])),
+        ..CASES[0]
+    };
+    crate::suite::simulated_trials(&[&[case]], 64..=65)
+}
 
 /// In values of 8 bytes: within the opening, on either side of its limit, and three uneven pieces.
 const LENGTHS: [usize; 7] = [0, 1, 7, 4096, 4097, 131_073, 270_001];
@@ -180,12 +191,16 @@ async fn gathers_put_values_in_their_places(comm: Comm) -> Outcome {
 }
 
 async fn alltoallv_delivers_every_share(comm: Comm) -> Outcome {
+    // All small, all large, and some of each.
+    alltoallv_delivers_shares_of(comm, &[[0, 0], [3, 3], [9000, 9000], [2, 5000], [5000, 0]]).await
+}
+
+/// Each of `limits` has the largest count of the even ranks, and that of the odd ones.
+async fn alltoallv_delivers_shares_of(comm: Comm, limits: &[[usize; 2]]) -> Outcome {
     let mut group = Group::new(&comm, "alltoall").await?;
     let (rank, size) = (comm.rank().index(), comm.size());
     let mut received = Vec::new();
-    // All small, all large, and some of each.
-    for (seed, most) in [[0, 0], [3, 3], [9000, 9000], [2, 5000], [5000, 0]].into_iter().enumerate()
-    {
+    for (seed, most) in limits.iter().enumerate() {
         let counts_of = |source: usize| {
             counts(&mut Rng::with_seed((seed * 100 + source) as u64), size, most[source % 2])
         };
@@ -198,6 +213,20 @@ async fn alltoallv_delivers_every_share(comm: Comm) -> Outcome {
             values == own
                 && received == (0..size).flat_map(|source| share(source, rank)).collect::<Vec<_>>()
         );
+    }
+    Ok(())
+}
+
+/// Within a node, their pages are exchanged on the way.
+async fn vectors_that_are_used_again_keep_their_memory_and_values(comm: Comm) -> Outcome {
+    let (mut group, size) = (Group::new(&comm, "again").await?, comm.size() as u64);
+    let mut values = vec![[0_u64; 64]; 9000];
+    let address = values.as_ptr().addr();
+    for round in 0..6 {
+        values.iter_mut().zip(round..).for_each(|(value, number)| *value = [number; 64]);
+        group.allreduce(&mut values, |a: [u64; 64], b: [u64; 64]| [a[0] + b[63]; 64]).await?;
+        assert!(values.iter().zip(round..).all(|(value, number)| *value == [number * size; 64]));
+        assert_eq!(values.as_ptr().addr(), address);
     }
     Ok(())
 }

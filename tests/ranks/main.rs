@@ -66,6 +66,7 @@ fn main() {
         &[collective::CASES, adasum::CASES, border::CASES],
         6..=17,
     ));
+    trials.extend(collective::on_many_ranks());
     trials.extend(collective_failure::trials());
     trials.extend(reference::trials());
     trials.extend(logs::trials());

@@ -10,6 +10,7 @@ mod engine;
 mod environment;
 mod host;
 mod raw;
+mod request_set;
 mod setup;
 mod staging;
 mod transfers;

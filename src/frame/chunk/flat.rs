@@ -11,6 +11,7 @@ use bytemuck::Pod;
 use super::layout::{ChunkWriter, Extent, Node};
 use super::{Column, Routes};
 use crate::error::Result;
+use crate::memory::prefetch;
 
 /// A flat column: what all kinds share, and the values of its own kind.
 struct Flat<'a> {
@@ -250,17 +251,11 @@ impl Column for Flat<'_> {
     }
 }
 
-/// Fetches the memory a little past `place`. The CPU follows only a few streams of writes by
-/// itself, and without this each new cache line of each chunk would stall the scatter.
+/// The CPU follows only a few streams of writes by itself, and without this each new cache line of
+/// each chunk would stall the scatter.
 #[inline(always)]
 fn prefetch_after<T: ?Sized>(place: &T) {
-    let ahead = std::ptr::from_ref(place).cast::<i8>().wrapping_add(128);
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch never faults, and every x86-64 has the instruction.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(ahead);
-    }
-    let _ = ahead;
+    prefetch(place, 128);
 }
 
 /// A chunk's buffer of text, being filled.

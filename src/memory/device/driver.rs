@@ -127,6 +127,19 @@ pub enum Precision {
     Double,
 }
 
+/// A float of such a kind.
+pub trait Real {
+    const PRECISION: Precision;
+}
+
+impl Real for f32 {
+    const PRECISION: Precision = Precision::Single;
+}
+
+impl Real for f64 {
+    const PRECISION: Precision = Precision::Double;
+}
+
 pub(crate) type TeamId = [u8; 128];
 
 /// An NCCL communicator. Its calls may block while it connects. Dropping it aborts its work.

@@ -10,7 +10,8 @@ mod sending;
 use std::collections::VecDeque;
 
 use super::admission::Admission;
-use super::raw::{Called, Code, Matched, RawComm, RawRequest, RequestSet};
+use super::raw::{Called, Code, Matched, RawComm, RawRequest};
+use super::request_set::RequestSet;
 use super::setup::abort;
 use super::staging::{Posted, Slot, Staging};
 use crate::comm::address::{Envelope, Pattern};

@@ -1,0 +1,147 @@
+//! The end of a channel that users read from.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use futures::{Stream, TryStreamExt};
+use tokio::task::coop;
+
+use super::gpu::{PIECE, Partials};
+use super::inbox::Delivery;
+use super::router::End;
+use super::state::Channel;
+use super::wire::{Label, Shape, Unpacker};
+use crate::comm::Rank;
+use crate::error::Result;
+use crate::memory::Buffer;
+
+/// A message from a channel.
+#[derive(Clone, Debug)]
+pub struct Message {
+    /// The rank that sent it.
+    pub source: Rank,
+    /// Its bytes. A small message shares, and keeps alive, a frame of up to 80 KiB.
+    pub data: Buffer,
+    pub(crate) label: Label,
+}
+
+/// The receiving end of a channel: a [`Stream`] of every rank's messages to this one, each rank's in
+/// order. It ends after an error.
+///
+/// If it is dropped early, what has arrived is discarded, and later sends to this rank fail.
+pub struct Receiver {
+    end: End,
+    frame: Option<(Rank, Unpacker)>,
+    failed: bool,
+    pub(super) partial: Partials,
+}
+
+impl Receiver {
+    pub(super) fn new(end: End) -> Self {
+        Self { end, frame: None, failed: false, partial: Partials::default() }
+    }
+
+    /// The next message, or `None` once every rank has finished and all is read.
+    ///
+    /// # Errors
+    ///
+    /// If the channel has failed on any rank.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping it loses nothing.
+    #[inline]
+    pub async fn recv(&mut self) -> Result<Option<Message>> {
+        if let Some(message) = self.unpack() {
+            return Ok(Some(message));
+        }
+        // Unlike the stream, this repeats an error, so that a failure never reads as the end.
+        self.failed = false;
+        self.try_next().await
+    }
+
+    pub(crate) fn abort(&self, cause: &str) {
+        self.end.abort(cause);
+    }
+
+    /// The next message of the frame in hand.
+    #[inline]
+    fn unpack(&mut self) -> Option<Message> {
+        let (source, frame) = self.frame.as_mut()?;
+        frame.next().map(|(label, data)| Message { source: *source, data, label })
+    }
+
+    /// Keeps the log quiet about this reader's waits.
+    pub(crate) fn expect_long_waits(&self) {
+        self.end.with(|channel, _| channel.patient = true);
+    }
+
+    #[inline]
+    pub(crate) fn poll_message(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Message>>> {
+        loop {
+            match ready!(self.poll_piece(cx))? {
+                Some(piece) if piece.label[0] == PIECE => {
+                    let whole =
+                        self.partial.join_on_host(piece, self.end.router.backend().memory());
+                    if let Some(whole) =
+                        whole.inspect_err(|error| self.abort(&error.to_string()))?
+                    {
+                        return Poll::Ready(Ok(Some(whole)));
+                    }
+                }
+                whole => return Poll::Ready(Ok(whole)),
+            }
+        }
+    }
+
+    /// The next message, or piece of one from a GPU. A piece is never packed in a frame.
+    #[inline]
+    pub(super) fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Message>>> {
+        loop {
+            if let Some(message) = self.unpack() {
+                return Poll::Ready(Ok(Some(message)));
+            }
+            if let Some(Err(error)) = self.frame.take().map(|(_, frame)| frame.finish()) {
+                self.end.abort(&error.to_string());
+            }
+            let budget = ready!(coop::poll_proceed(cx));
+            let delivery = ready!(self.end.with(|channel, port| channel.poll_next(port, cx)))?;
+            budget.made_progress();
+            let Some(Delivery { source, shape, data, .. }) = delivery else {
+                return Poll::Ready(Ok(None));
+            };
+            match shape {
+                Shape::Single(label) => {
+                    return Poll::Ready(Ok(Some(Message { source, data, label })));
+                }
+                Shape::Packed => self.frame = Some((source, Unpacker::new(data))),
+            }
+        }
+    }
+}
+
+impl Stream for Receiver {
+    type Item = Result<Message>;
+
+    #[inline]
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        if self.failed {
+            return Poll::Ready(None);
+        }
+        let next = ready!(self.poll_message(cx));
+        self.failed = next.is_err();
+        Poll::Ready(next.transpose())
+    }
+}
+
+impl Drop for Receiver {
+    fn drop(&mut self) {
+        self.end.with(Channel::stop_receiving);
+    }
+}
+
+impl std::fmt::Debug for Receiver {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Receiver").field(&self.end.with(|channel, _| channel.name.clone())).finish()
+    }
+}
