@@ -78,6 +78,8 @@ pub struct Config {
     pub simulate_gpu: bool,
     /// Whether Parquet's INT96 timestamps are read as nanoseconds, not microseconds.
     pub int96_nanoseconds: bool,
+    /// Whether Parquet output may store integers as `DELTA_BINARY_PACKED`, which some readers lack.
+    pub parquet_deltas: bool,
 }
 
 /// A setting that can be left to rankwire.
@@ -131,6 +133,7 @@ impl Default for Config {
             nccl: true,
             simulate_gpu: false,
             int96_nanoseconds: false,
+            parquet_deltas: true,
         }
     }
 }

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use arrow_array::RecordBatch;
 use arrow_schema::{DataType, Schema, SchemaRef, TimeUnit};
+use serde::{Deserialize, Serialize};
 
 use super::input::Input;
 use super::output::{FORMAT_VERSION, Record};
@@ -20,22 +21,19 @@ pub(super) enum Routing {
 }
 
 impl Routing {
-    pub fn new(job: &DatasetShuffle, record: &Record, schema: &SchemaRef) -> Result<Self> {
+    pub fn new(Goal { record, model }: &Goal, schema: &SchemaRef) -> Result<Self> {
         let Some(hash) = record.hash else { return Ok(Self::Even(record.partitions as u32)) };
         let partitioner = Partitioner::new(schema.clone(), &record.keys, record.partitions)?;
         let ours = key_kinds(schema, &record.keys, hash)?;
-        if let Some(folder) = &job.like {
-            let (model, model_schema) = read_model(folder)?;
-            let theirs = key_kinds(&model_schema, &model.keys, hash)?;
-            if ours != theirs {
-                let (keys, folder) = (&record.keys, folder.display());
-                return Err(Error::Invalid(format!(
-                    "the keys {keys:?} ({}) cannot match the keys {:?} ({}) of {folder}",
-                    ours.join(", "),
-                    model.keys,
-                    theirs.join(", ")
-                )));
-            }
+        if let Some(Model { folder, keys, kinds }) =
+            model.as_ref().filter(|model| model.kinds != ours)
+        {
+            return Err(Error::Invalid(format!(
+                "the keys {:?} ({}) cannot match the keys {keys:?} ({}) of {folder}",
+                record.keys,
+                ours.join(", "),
+                kinds.join(", ")
+            )));
         }
         let columns =
             record.keys.iter().map(|key| schema.index_of(key)).collect::<Result<_, _>>()?;
@@ -63,42 +61,61 @@ impl Routing {
     }
 }
 
-/// The record that the output's files get, but for their own numbers.
-pub(super) fn record_for(job: &DatasetShuffle, ranks: usize) -> Result<Record> {
-    let keyed = !job.keys.is_empty();
-    let problem = match (job.partitions, &job.like) {
-        _ if job.inputs.is_empty() => "no input is given".into(),
-        _ if !keyed && (job.like.is_some() || job.hash.is_some()) => "--like and --hash need --key".into(),
-        (None, Some(folder)) if job.hash.is_none() => {
-            let (model, _) = read_model(folder)?;
-            return Ok(Record::new(model.hash, &job.keys, model.partitions));
-        }
-        (_, Some(_)) => "--like sets the partition count and the hash, so give neither with it".into(),
-        (Some(count @ 1..=MAX_PARTITIONS), _) => return Ok(Record::new(job.hash.or(keyed.then_some(Hash::Iceberg)), &job.keys, count)),
-        (Some(count), _) => format!("--partitions is {count}, and must be from 1 to {MAX_PARTITIONS}"),
-        (None, _) if !keyed => return Ok(Record::new(None, &[], ranks.min(MAX_PARTITIONS))),
-        (None, _) => "--key needs --partitions or --like: tables that are to be joined must have the same count, so there is no default".into(),
-    };
-    Err(Error::Invalid(problem))
+/// What the options ask for, before anything is known of the input.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Goal {
+    /// What the output's files get, but for their own numbers.
+    pub record: Record,
+    model: Option<Model>,
 }
 
-/// The record and the schema of an earlier output.
-fn read_model(folder: &Path) -> Result<(Record, SchemaRef)> {
-    let refuse = |why: &str| Error::Invalid(format!("--like {}: {why}", folder.display()));
-    let paths = std::fs::read_dir(folder)
-        .map_err(|cause| refuse(&cause.to_string()))?
-        .flatten()
-        .map(|entry| entry.path());
-    let (record, path) = paths
-        .into_iter()
-        .find_map(|path| Some((Record::read(&path)?, path)))
-        .ok_or_else(|| refuse("it is no output of rankwire's"))?;
-    match record {
-        Record { version, .. } if version > FORMAT_VERSION => {
-            Err(refuse(&format!("it has format version {version}, which needs a newer rankwire")))
+/// The keys of the earlier output that `--like` names.
+#[derive(Serialize, Deserialize)]
+struct Model {
+    folder: String,
+    keys: Vec<String>,
+    kinds: Vec<String>,
+}
+
+impl Goal {
+    pub fn new(job: &DatasetShuffle, ranks: usize) -> Result<Self> {
+        let keyed = !job.keys.is_empty();
+        let plain =
+            |hash, count| Ok(Self { record: Record::new(hash, &job.keys, count), model: None });
+        let problem = match (job.partitions, &job.like) {
+        _ if job.inputs.is_empty() => "no input is given".into(),
+        _ if !keyed && (job.like.is_some() || job.hash.is_some()) => "--like and --hash need --key".into(),
+        (None, Some(folder)) if job.hash.is_none() => return Self::like(folder, &job.keys),
+        (_, Some(_)) => "--like sets the partition count and the hash, so give neither with it".into(),
+        (Some(count @ 1..=MAX_PARTITIONS), _) => return plain(job.hash.or(keyed.then_some(Hash::Iceberg)), count),
+        (Some(count), _) => format!("--partitions is {count}, and must be from 1 to {MAX_PARTITIONS}"),
+        (None, _) if !keyed => return plain(None, ranks.min(MAX_PARTITIONS)),
+        (None, _) => "--key needs --partitions or --like: tables that are to be joined must have the same count, so there is no default".into(),
+    };
+        Err(Error::Invalid(problem))
+    }
+
+    fn like(folder: &Path, keys: &[String]) -> Result<Self> {
+        let refuse = |why: &str| Error::Invalid(format!("--like {}: {why}", folder.display()));
+        let mut paths = std::fs::read_dir(folder)
+            .map_err(|cause| refuse(&cause.to_string()))?
+            .flatten()
+            .map(|entry| entry.path());
+        let (record, path) = paths
+            .find_map(|path| Some((Record::read(&path)?, path)))
+            .ok_or_else(|| refuse("it is no output of rankwire's"))?;
+        match record {
+            Record { version, .. } if version > FORMAT_VERSION => Err(refuse(&format!(
+                "it has format version {version}, which needs a newer rankwire"
+            ))),
+            Record { hash: None, .. } => Err(refuse("it was shuffled without a key")),
+            Record { hash: Some(hash), keys: theirs, partitions, .. } => {
+                let kinds =
+                    key_kinds(&Input::open(&path, TimeUnit::Microsecond)?.schema(), &theirs, hash)?;
+                let model = Model { folder: folder.display().to_string(), keys: theirs, kinds };
+                Ok(Self { record: Record::new(Some(hash), keys, partitions), model: Some(model) })
+            }
         }
-        Record { hash: None, .. } => Err(refuse("it was shuffled without a key")),
-        _ => Ok((record, Input::open(&path, TimeUnit::Microsecond)?.schema())),
     }
 }
 

@@ -16,7 +16,7 @@ use super::output::{
     write_partitions,
 };
 use super::plan::{Piece, divide, pieces};
-use super::routing::{Routing, record_for};
+use super::routing::{Goal, Routing};
 use super::schema::Layout;
 use super::steps::{blocking, together};
 use super::{Control, DatasetShuffle, Format, PartitionSummary, Summary};
@@ -47,9 +47,9 @@ struct Plan {
 pub(super) async fn run(job: &DatasetShuffle, comm: &Comm, control: &Control) -> Result<Summary> {
     let start = Instant::now();
     let run = Run { job, comm, control };
-    let (files, record) = run.list().await?;
+    let (files, goal) = run.list().await?;
     let survey = run.survey(&files).await?;
-    let (plan, staging, folder) = run.stage(&files, survey, record).await?;
+    let (plan, staging, folder) = run.stage(&files, survey, goal).await?;
 
     let published = async {
         run.step(blocking({
@@ -118,14 +118,14 @@ impl Run<'_> {
         }
     }
 
-    /// Rank 0 checks the call and lists the files. Gives them, and the output's record.
-    async fn list(&self) -> Result<(Arc<Vec<InputFile>>, Record)> {
+    /// Rank 0 checks the call and lists the files. Gives them, and how rows are to be dealt.
+    async fn list(&self) -> Result<(Arc<Vec<InputFile>>, Goal)> {
         let (job, control, leads, ranks) =
             (self.job.clone(), self.control.clone(), self.leads(), self.comm.size());
         let call = format!("{job:?} {:?}", self.int96());
         let spill_dir = self.comm.config().spill_dir.clone();
         let listing = blocking(move || {
-            let record = record_for(&job, ranks)?;
+            let goal = Goal::new(&job, ranks)?;
             if !spill_dir.as_os_str().is_empty() {
                 SpillFile::create(&spill_dir)?;
             }
@@ -135,7 +135,7 @@ impl Run<'_> {
                 files = list(&job.inputs, &target.path, &control)?;
                 target.check()?;
             }
-            Ok((twox_hash::XxHash3_128::oneshot(call.as_bytes()), files, record))
+            Ok((twox_hash::XxHash3_128::oneshot(call.as_bytes()), files, goal))
         });
         let mut listings = self.step(listing).await?;
         if let Some(rank) = listings.iter().position(|(call, ..)| *call != listings[0].0) {
@@ -143,8 +143,8 @@ impl Run<'_> {
                 "rank 0 and rank {rank} were called with different arguments"
             )));
         }
-        let (_, files, record) = listings.swap_remove(0);
-        Ok((Arc::new(files), record))
+        let (_, files, goal) = listings.swap_remove(0);
+        Ok((Arc::new(files), goal))
     }
 
     /// Each core of each rank looks at a stretch of the files.
@@ -175,21 +175,23 @@ impl Run<'_> {
         &self,
         files: &Arc<Vec<InputFile>>,
         surveys: Vec<Survey>,
-        record: Record,
+        goal: Goal,
     ) -> Result<(Plan, Option<Arc<Staging>>, PathBuf)> {
         let (job, files, int96) = (self.job.clone(), Arc::clone(files), self.int96());
         let (rank, ranks, leads, control) =
             (self.comm.rank(), self.comm.size(), self.leads(), self.control.clone());
         let (budget, cores) = (self.comm.budget().clone(), self.comm.cores().rank);
+        let deltas = self.comm.config().parquet_deltas;
         let prepare = blocking(move || {
             let survey = Survey::join(surveys, &files)?;
             let layout = Arc::new(Layout::new(&survey, &files, job.format == Format::Parquet)?);
-            let routing = Arc::new(Routing::new(&job, &record, &layout.working)?);
+            let routing = Arc::new(Routing::new(&goal, &layout.working)?);
             let output = Arc::new(match job.format {
                 Format::Parquet => Output::Parquet(Box::new(ParquetOutput::new(
                     Arc::clone(&layout),
                     &files,
                     &job,
+                    deltas,
                 )?)),
                 Format::Arrow => Output::Ipc(IpcOutput::new(Arc::clone(&layout), job.compression)?),
             });
@@ -206,7 +208,10 @@ impl Run<'_> {
             });
             let staging =
                 leads.then(|| Target::new(&job.output, job.overwrite)?.stage()).transpose()?;
-            Ok((Plan { reader, output, routing, record, allowance, share }, staging.map(Arc::new)))
+            Ok((
+                Plan { reader, output, routing, record: goal.record, allowance, share },
+                staging.map(Arc::new),
+            ))
         });
         let mut prepared = None;
         let folders = self.step(async {

@@ -35,7 +35,7 @@ fn hash_tuples(columns: &[ArrayRef], rows: usize) -> Result<Vec<u32>> {
     Ok(states.into_iter().map(Murmur3::finish).collect())
 }
 
-fn hash_column(array: &dyn Array) -> Result<Vec<u32>> {
+pub(crate) fn hash_column(array: &dyn Array) -> Result<Vec<u32>> {
     macro_rules! integers {
         ($type:ty) => {
             each::<$type>(array, |value| whole(value.into()))

@@ -40,6 +40,9 @@ pub use inserter::FrameInserter;
 pub use partitioner::Partitioner;
 pub use shuffle::{FramePartition, FrameShuffle};
 #[cfg(feature = "cli")]
-pub(crate) use size::logical_size;
-#[cfg(feature = "cli")]
 pub(crate) use spark_hash::{spark_buckets, spark_type};
+#[cfg(feature = "cli")]
+pub(crate) use {
+    hash::hash_column,
+    size::{array_size, logical_size},
+};

@@ -10,7 +10,7 @@ pub(crate) fn logical_size(batch: &RecordBatch) -> usize {
     batch.columns().iter().map(|column| array_size(column)).sum()
 }
 
-pub(super) fn array_size(array: &dyn Array) -> usize {
+pub(crate) fn array_size(array: &dyn Array) -> usize {
     let rows = array.len();
     let share = |child: &dyn Array, used: usize| {
         array_size(child).div_ceil(child.len().max(1)).saturating_mul(used)

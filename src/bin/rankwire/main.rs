@@ -3,6 +3,7 @@
 mod arguments;
 mod bench;
 mod info;
+mod launch;
 mod progress;
 mod shuffle;
 
@@ -29,7 +30,8 @@ const FAILED: u8 = 1;
 const WRONG_CALL: u8 = 2;
 
 fn main() -> ExitCode {
-    spare_network_probes();
+    // SAFETY: nothing has run yet.
+    unsafe { launch::spare_network_probes() };
     let arguments = match Arguments::try_parse() {
         Ok(arguments) => arguments,
         // Every rank finds the same fault. If the others failed too, the launcher might kill rank 0
@@ -59,6 +61,9 @@ fn main() -> ExitCode {
     let program = {
         let config = config.clone();
         move |comm: Comm| async move {
+            if comm.backend().contains("Open MPI") {
+                launch::send_without_delay();
+            }
             let result = async {
                 let trace = arguments.trace.as_ref();
                 agree_on_start(
@@ -85,18 +90,6 @@ fn main() -> ExitCode {
     };
     rankwire::run_with(&config.unwrap_or_else(|_| Config::default()), program)
         .unwrap_or_else(|error| conclude(Rank(0), Err(error)))
-}
-
-/// Open MPI spends 0.2 s on looking for network cards. A job on one node needs none.
-fn spare_network_probes() {
-    let [all, here] = ["OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"].map(std::env::var_os);
-    let is_chosen = ["OMPI_MCA_pml", "OMPI_MCA_mtl", "OMPI_MCA_btl"]
-        .iter()
-        .any(|name| std::env::var_os(name).is_some());
-    if all.is_some() && all == here && !is_chosen {
-        // SAFETY: no other thread has been started yet.
-        unsafe { std::env::set_var("OMPI_MCA_pml", "ob1") };
-    }
 }
 
 fn check_trace(path: &Path, rank: Rank) -> rankwire::Result<()> {

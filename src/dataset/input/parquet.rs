@@ -157,15 +157,8 @@ impl ParquetInput {
         chunks.filter_map(|chunk| {
             let [name] = chunk.column_path().parts() else { return None };
             let rows = chunk.num_values().max(0) as u64;
-            let dictionary = dictionary_bytes(chunk);
-            let small = dictionary.is_some_and(|bytes| bytes <= rows / 64);
-            let pays =
-                dictionary.is_some_and(|bytes| bytes <= chunk.compressed_size().max(0) as u64 / 4);
-            let usage = Usage {
-                rows,
-                in_small_dictionary: if small { rows } else { 0 },
-                in_good_dictionary: if pays { rows } else { 0 },
-            };
+            let small = dictionary_bytes(chunk).is_some_and(|bytes| bytes <= rows / 64);
+            let usage = Usage { rows, in_small_dictionary: if small { rows } else { 0 } };
             Some((name.as_str(), usage))
         })
     }

@@ -38,14 +38,12 @@ pub(in crate::dataset) struct FileSurvey {
     pub index: Option<RangeIndex>,
 }
 
-/// How the input stores a column, in rows. It guides the choice of encodings.
+/// How the input stores a column, in rows. It decides which strings travel as dictionaries.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(in crate::dataset) struct Usage {
     pub rows: u64,
     /// Rows whose dictionary is tiny beside them.
     pub in_small_dictionary: u64,
-    /// Rows whose dictionary saves space.
-    pub in_good_dictionary: u64,
 }
 
 impl Usage {
@@ -53,7 +51,6 @@ impl Usage {
         self.rows = self.rows.saturating_add(other.rows);
         self.in_small_dictionary =
             self.in_small_dictionary.saturating_add(other.in_small_dictionary);
-        self.in_good_dictionary = self.in_good_dictionary.saturating_add(other.in_good_dictionary);
     }
 }
 

@@ -1,6 +1,7 @@
 //! Writing the partitions, and publishing them.
 
 mod categories;
+mod encoding;
 mod format;
 mod ipc;
 mod parquet;

@@ -7,18 +7,22 @@ use std::sync::Arc;
 
 use arrow_array::{ArrayRef, RecordBatch};
 use arrow_schema::{DataType, Field, Schema, TimeUnit};
+use arrow_select::concat::concat;
 use bytes::Bytes;
-use parquet::arrow::arrow_writer::{ArrowColumnChunk, ArrowRowGroupWriterFactory, compute_leaves};
+use parquet::arrow::arrow_writer::{
+    ArrowColumnChunk, ArrowColumnWriter, ArrowRowGroupWriterFactory, compute_leaves,
+};
 use parquet::arrow::{ARROW_SCHEMA_META_KEY, encode_arrow_schema};
-use parquet::basic::{Compression as Codec, Type as Physical};
+use parquet::basic::{Compression as Codec, Encoding as Stored, Type as Physical};
 use parquet::column::writer::ColumnCloseResult;
 use parquet::errors::ParquetError;
 use parquet::file::metadata::KeyValue;
-use parquet::file::properties::{WriterProperties, WriterPropertiesPtr};
+use parquet::file::properties::{WriterProperties, WriterPropertiesBuilder, WriterPropertiesPtr};
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::types::{ColumnPath, SchemaDescriptor, Type};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::encoding::{Encoding, choose, leaves};
 use super::parquet_schema::{column_type, storable};
 use super::{RECORD_KEY, Record, categories};
 use crate::dataset::input::{Input, InputFile};
@@ -27,17 +31,20 @@ use crate::dataset::{Compression, Control, DatasetShuffle};
 use crate::error::{Error, Result};
 use crate::frame::types::contains;
 
-/// Where the input shows that a dictionary does not pay, the writer gives up on it at this size.
-const DOUBTFUL_DICTIONARY_BYTES: usize = 64 << 10;
+/// The encoders work on so many rows at a time.
+const WRITE_ROWS: usize = 4096;
 
 /// What all the files of an output share.
 pub(in crate::dataset) struct ParquetOutput {
     layout: Arc<Layout>,
     /// The working fields, in the types that the encoders get.
     stored: Vec<Field>,
+    /// The leaves that may be stored as deltas.
+    deltas: FxHashSet<ColumnPath>,
     schema: SchemaDescriptor,
     properties: WriterPropertiesPtr,
-    encoders: ArrowRowGroupWriterFactory,
+    /// One for each [`Encoding`].
+    encoders: [ArrowRowGroupWriterFactory; 3],
 }
 
 /// One leaf column of an encoded row group.
@@ -59,7 +66,12 @@ impl From<ParquetError> for Error {
 
 impl ParquetOutput {
     /// Fails if Parquet cannot hold a column.
-    pub fn new(layout: Arc<Layout>, files: &[InputFile], job: &DatasetShuffle) -> Result<Self> {
+    pub fn new(
+        layout: Arc<Layout>,
+        files: &[InputFile],
+        job: &DatasetShuffle,
+        deltas: bool,
+    ) -> Result<Self> {
         if layout.output.fields().is_empty() {
             return Err(Error::Invalid(
                 "Parquet cannot hold rows that have no columns; use --format arrow".into(),
@@ -91,12 +103,29 @@ impl ParquetOutput {
 
         let stored: Vec<Field> =
             layout.working.fields().iter().map(|field| storable(field)).collect();
-        let properties = Arc::new(properties(&layout, job));
-        let template =
-            SerializedFileWriter::new(std::io::sink(), root.clone(), properties.clone())?;
-        let encoders =
-            ArrowRowGroupWriterFactory::try_new(&template, Arc::new(Schema::new(stored.clone())))?;
-        Ok(Self { layout, stored, schema: SchemaDescriptor::new(root), properties, encoders })
+        let (properties, schema) = (properties(&layout, job), SchemaDescriptor::new(root));
+        let factory = |properties: WriterPropertiesBuilder| {
+            let template = SerializedFileWriter::new(
+                std::io::sink(),
+                schema.root_schema_ptr(),
+                Arc::new(properties.build()),
+            )?;
+            ArrowRowGroupWriterFactory::try_new(&template, Arc::new(Schema::new(stored.clone())))
+        };
+        let plain = properties.clone().set_dictionary_enabled(false);
+        let deltas = if deltas { integer_leaves(&schema) } else { FxHashSet::default() };
+        let delta = deltas.iter().fold(plain.clone(), |delta, path| {
+            delta.set_column_encoding(path.clone(), Stored::DELTA_BINARY_PACKED)
+        });
+        let encoders = [factory(properties.clone())?, factory(plain)?, factory(delta)?];
+        Ok(Self {
+            layout,
+            stored,
+            deltas,
+            schema,
+            properties: Arc::new(properties.build()),
+            encoders,
+        })
     }
 
     /// Encodes batches of the working schema as one row group. It goes column by column, so that one
@@ -106,14 +135,22 @@ impl ParquetOutput {
         batches: &[RecordBatch],
         control: &Control,
     ) -> Result<Vec<Encoded>> {
-        let mut encoders =
-            self.encoders.create_column_writers(0)?.into_iter().enumerate().peekable();
+        let mut unused = <[Vec<Option<ArrowColumnWriter>>; 3]>::default();
+        let mut encoder = |leaf: usize, encoding: Encoding| {
+            let unused = &mut unused[encoding as usize];
+            if unused.is_empty() {
+                unused.extend(
+                    self.encoders[encoding as usize]
+                        .create_column_writers(0)?
+                        .into_iter()
+                        .map(Some),
+                );
+            }
+            Ok(unused[leaf].take().expect("each leaf is encoded once"))
+        };
         let mut encoded = Vec::new();
         for (column, field) in self.stored.iter().enumerate() {
             control.check()?;
-            let in_column =
-                |(leaf, _): &(usize, _)| self.schema.get_column_root_idx(*leaf) == column;
-            let mut leaves: Vec<_> = std::iter::from_fn(|| encoders.next_if(in_column)).collect();
             let arrays: Vec<&ArrayRef> = batches.iter().map(|batch| batch.column(column)).collect();
             let first_leaf = self.schema.column(encoded.len());
             if let Some(values) = self
@@ -125,14 +162,27 @@ impl ParquetOutput {
                 encoded.push(Encoded::Categories(bytes, close));
                 continue;
             }
+            let arrays = joined(&arrays)?
+                .iter()
+                .map(|array| to_stored(array, field))
+                .collect::<Result<Vec<_>>>()?;
+            let choose = |(values, leaf): (Vec<_>, usize)| {
+                encoder(
+                    leaf,
+                    choose(&values, self.deltas.contains(self.schema.column(leaf).path()))?,
+                )
+            };
+            let mut encoders = leaves(arrays.clone())
+                .into_iter()
+                .zip(encoded.len()..)
+                .map(choose)
+                .collect::<Result<Vec<_>>>()?;
             for array in arrays {
-                for ((_, encoder), leaf) in
-                    leaves.iter_mut().zip(compute_leaves(field, &to_stored(array, field)?)?)
-                {
+                for (encoder, leaf) in encoders.iter_mut().zip(compute_leaves(field, &array)?) {
                     encoder.write(&leaf)?;
                 }
             }
-            for (_, encoder) in leaves {
+            for encoder in encoders {
                 encoded.push(Encoded::Usual(encoder.close()?));
             }
         }
@@ -151,7 +201,7 @@ impl ParquetOutput {
     }
 }
 
-fn properties(layout: &Layout, job: &DatasetShuffle) -> WriterProperties {
+fn properties(layout: &Layout, job: &DatasetShuffle) -> WriterPropertiesBuilder {
     let schema = (ARROW_SCHEMA_META_KEY.to_owned(), encode_arrow_schema(&layout.output));
     let metadata = layout
         .output
@@ -159,7 +209,7 @@ fn properties(layout: &Layout, job: &DatasetShuffle) -> WriterProperties {
         .iter()
         .map(|(key, value)| (key.clone(), value.clone()))
         .chain([schema]);
-    let mut properties = WriterProperties::builder()
+    WriterProperties::builder()
         .set_compression(match job.compression.unwrap_or(Compression::Snappy) {
             Compression::None => Codec::UNCOMPRESSED,
             Compression::Snappy => Codec::SNAPPY,
@@ -168,19 +218,34 @@ fn properties(layout: &Layout, job: &DatasetShuffle) -> WriterProperties {
             Compression::Lz4 => Codec::LZ4_RAW,
             Compression::Zstd => Codec::ZSTD(Default::default()),
         })
-        .set_write_batch_size(4096)
+        .set_write_batch_size(WRITE_ROWS)
         .set_key_value_metadata(Some(
             metadata.map(|(key, value)| KeyValue::new(key, value)).collect(),
-        ));
-    for (field, usage) in layout.output.fields().iter().zip(&layout.usage) {
-        // A key has far fewer values in one partition than in the input.
-        if usage.in_good_dictionary < usage.rows / 2 && !job.keys.contains(field.name()) {
-            let path = ColumnPath::from(field.name().as_str());
-            properties =
-                properties.set_column_dictionary_page_size_limit(path, DOUBTFUL_DICTIONARY_BYTES);
+        ))
+}
+
+/// Two columns may have one name, and an encoding that is set for it must suit both.
+fn integer_leaves(schema: &SchemaDescriptor) -> FxHashSet<ColumnPath> {
+    let mut paths: FxHashSet<_> = schema.columns().iter().map(|leaf| leaf.path().clone()).collect();
+    for leaf in schema.columns() {
+        if !matches!(leaf.physical_type(), Physical::INT32 | Physical::INT64) {
+            paths.remove(leaf.path());
         }
     }
-    properties.build()
+    paths
+}
+
+/// Joins runs of short arrays of numbers, since each array costs the encoder as much as hundreds of values.
+fn joined(arrays: &[&ArrayRef]) -> Result<Vec<ArrayRef>> {
+    let rows = arrays.iter().map(|array| array.len()).sum::<usize>();
+    let each = if arrays[0].data_type().is_primitive() {
+        (WRITE_ROWS * arrays.len() / rows.max(1)).max(1)
+    } else {
+        1
+    };
+    let join =
+        |run: &[&ArrayRef]| concat(&run.iter().map(|array| array.as_ref()).collect::<Vec<_>>());
+    Ok(arrays.chunks(each).map(join).collect::<Result<_, _>>()?)
 }
 
 fn to_stored(array: &ArrayRef, stored: &Field) -> Result<ArrayRef> {

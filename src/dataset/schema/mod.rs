@@ -30,8 +30,7 @@ pub(super) struct Layout {
     pub working: SchemaRef,
     /// For each column, the first input file that has it with the output's type.
     pub models: Vec<Option<usize>>,
-    /// For each column, how the input stores it.
-    pub usage: Vec<Usage>,
+
     /// The column that holds pandas' range index, if that became one.
     index: Option<String>,
     orders: Orders,
@@ -60,14 +59,8 @@ impl Layout {
             .collect();
         let fields: Vec<Field> =
             fields.iter().map(|field| survey.dictionaries.widen(field)).collect();
-        let usage: Vec<Usage> = fields
-            .iter()
-            .map(|field| survey.usage.get(field.name()).copied().unwrap_or_default())
-            .collect();
-        let working = fields
-            .iter()
-            .zip(&usage)
-            .map(|(field, usage)| working_field(field, *usage, decodes_freely));
+        let usage = |field: &Field| survey.usage.get(field.name()).copied().unwrap_or_default();
+        let working = fields.iter().map(|field| working_field(field, usage(field), decodes_freely));
         let working = Arc::new(Schema::new(working.collect::<Vec<_>>()));
         let orders = survey.dictionaries.orders(&working)?;
         let metadata = metadata::merge(&schemas, &fields, index.as_deref());
@@ -75,7 +68,6 @@ impl Layout {
             output: Arc::new(Schema::new_with_metadata(fields, metadata)),
             working,
             models,
-            usage,
             index,
             orders,
         })
