@@ -18,7 +18,7 @@ pub(crate) const PACKED_BYTES: usize = 16 << 10;
 const FRAME_BYTES: usize = 63 << 10;
 
 /// Copies are made only this far ahead of their receiver, so that they are still in the cache.
-const COPIES_AHEAD: usize = 2;
+const COPIES_AHEAD: usize = 4;
 
 pub(super) struct Link {
     channel: ChannelId,

@@ -97,9 +97,17 @@ pub(crate) fn hash_column(array: &dyn Array) -> Result<Vec<u32>> {
     Ok(hashes)
 }
 
-#[inline(always)]
 fn each<T: ArrowPrimitiveType>(array: &dyn Array, hash: impl Fn(T::Native) -> u32) -> Vec<u32> {
-    array.as_primitive::<T>().values().iter().map(|&value| hash(value)).collect()
+    map(array.as_primitive::<T>().values(), hash)
+}
+
+#[multiversion::multiversion(targets("x86_64+avx512f+avx512vl", "x86_64+avx2"))]
+fn map<T: Copy, F: Fn(T) -> u32>(values: &[T], hash: F) -> Vec<u32> {
+    let mut hashes = vec![0; values.len()];
+    for (slot, &value) in hashes.iter_mut().zip(values) {
+        *slot = hash(value);
+    }
+    hashes
 }
 
 #[inline(always)]
@@ -160,13 +168,14 @@ fn with_scale(unscaled: u32, scale: i8) -> u32 {
 /// Any column of times whose values are `T`s, by their microseconds.
 fn times<T: ArrowNativeType + Into<i64>>(array: &dyn Array, unit: TimeUnit) -> Vec<u32> {
     let data = array.to_data();
-    let values = data.buffer::<T>(0)[..array.len()].iter().map(|&value| value.into());
-    match unit {
-        TimeUnit::Second => values.map(|value: i64| whole(i128::from(value) * 1_000_000)).collect(),
-        TimeUnit::Millisecond => values.map(|value| whole(i128::from(value) * 1000)).collect(),
-        TimeUnit::Microsecond => values.map(long).collect(),
-        TimeUnit::Nanosecond => values.map(|value| long(value.div_euclid(1000))).collect(),
-    }
+    let values = &data.buffer::<T>(0)[..array.len()];
+let scaled = |factor: i128| map(values, |value| whole(i128::from(value.into()) * factor));
+match unit {
+TimeUnit::Second => scaled(1_000_000),
+TimeUnit::Millisecond => scaled(1000),
+TimeUnit::Microsecond => map(values, |value| long(value.into())),
+TimeUnit::Nanosecond => map(values, |value| long(value.into().div_euclid(1000))),
+}
 }
 
 fn interval(months: i32, days: i32, nanoseconds: i64) -> u32 {

@@ -88,14 +88,21 @@ impl Partitioner {
     pub(super) fn assign_checked(&self, batch: &RecordBatch) -> Result<Vec<u32>> {
         let keys: Vec<ArrayRef> = self.keys.iter().map(|&key| batch.column(key).clone()).collect();
         let mut hashes = hash_keys(&keys, batch.num_rows())?;
-        // The exact remainder by two multiplications (Lemire, Kaser and Kurz, 2019).
-        let inverse = (u64::MAX / u64::from(self.partitions)).wrapping_add(1);
-        for hash in &mut hashes {
-            let fraction = inverse.wrapping_mul(u64::from(*hash & i32::MAX as u32));
-            *hash = ((u128::from(fraction) * u128::from(self.partitions)) >> 64) as u32;
-        }
-        Ok(hashes)
+        to_buckets(&mut hashes, self.partitions);
+Ok(hashes)
     }
+}
+
+/// Replaces each hash by the remainder of its low 31 bits. For so few bits, a rounded-up reciprocal
+/// of 32 bits gives the exact quotient.
+#[multiversion::multiversion(targets("x86_64+avx512f+avx512vl", "x86_64+avx2"))]
+fn to_buckets(hashes: &mut [u32], count: u32) {
+let shift = 31 + count.next_power_of_two().ilog2();
+let reciprocal = (1_u64 << shift).div_ceil(count.into()) as u32;
+for hash in hashes {
+let low = *hash & i32::MAX as u32;
+*hash = low - ((u64::from(low) * u64::from(reciprocal)) >> shift) as u32 * count;
+}
 }
 
 fn find_column(schema: &Schema, key: &str) -> Result<usize> {
@@ -139,4 +146,22 @@ pub(super) fn check_batch(schema: &SchemaRef, batch: &RecordBatch) -> Result<()>
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::shuffle::MAX_PARTITIONS;
+
+    /// If a reciprocal fails at all, it fails just below its count's last multiple.
+    #[test]
+    fn buckets_are_the_remainders_for_every_count() {
+        for count in 1..=MAX_PARTITIONS as u32 {
+            let last = i32::MAX as u32 / count * count;
+            let hashes = [0, count - 1, count, last - 1, last, i32::MAX as u32, u32::MAX];
+            let mut buckets = hashes;
+            to_buckets(&mut buckets, count);
+            assert_eq!(buckets, hashes.map(|hash| (hash & i32::MAX as u32) % count));
+        }
+    }
 }
