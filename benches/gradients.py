@@ -9,6 +9,7 @@ from harness import PEERS, Argument, Bench, Contender, Result, in_turns, mpiexec
 
 # The pause between Horovod's rounds in milliseconds: its default, and shorter ones.
 CYCLE_TIMES = ["1", "0.1", "0"]
+HUGE_PAGES = {"HOROVOD_CYCLE_TIME": "0.1", "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 def horovod(bench: Bench) -> Path:
@@ -38,11 +39,15 @@ def case(name: str, lengths: list[int]) -> Callable[[Bench], Iterator[Result]]:
             for cycle in CYCLE_TIMES
         }
         contenders["ours"] = printing([*mpiexec(2), bench.rust_cases, "adasum", *lengths])
-        times = in_turns(contenders, rounds=3)
-        ours = times.pop("ours")
+        contenders["huge"] = printing(theirs, HUGE_PAGES)
+        times = in_turns(contenders, rounds=5)
+        ours, huge = times.pop("ours"), times.pop("huge")
         best = min(times, key=times.__getitem__)
         yield result(name, ours, times[best], best)
         default = next(iter(times))
         yield result(f"{name}_default", ours, times[default], f"{default}, its default")
+        yield result(
+            f"{name}_huge_pages", ours, huge, "Horovod at 0.1 ms, given huge pages by hand"
+        )
 
     return run

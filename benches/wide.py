@@ -131,7 +131,10 @@ def cases() -> Iterator[tuple[str, Case]]:
         yield f"messages_{name}", rust(f"messages_{name}", f"bandwidth {{}} {size}")
     for name, size in {"64kib": 64 << 10, "8mib": 8 << 20}.items():
         for call in ["allreduce", "broadcast", "allgatherv", "alltoallv"]:
-            yield f"{call}_{name}", rust(f"{call}_{name}", f"{call} {{}} {size}")
+            # An allreduce writes its own input anyway.
+            for ending in [""] if call == "allreduce" else ["", "_rewritten"]:
+                case = f"{call}_{name}{ending}"
+                yield case, rust(case, f"{call} {{}} {size}")
     yield (
         "allreduce_8mib_tcp",
         rust("allreduce_8mib_tcp", f"allreduce {{}} {8 << 20}", env=OVER_TCP),

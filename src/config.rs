@@ -61,7 +61,8 @@ pub struct Config {
     /// How long unused pool memory is kept before it goes back to the system.
     #[serde(with = "humantime_serde")]
     pub pool_idle: Duration,
-    /// Whether the pool asks for huge pages. `Auto` is yes, except for `rankwire shuffle`.
+    /// Whether the pool, and the vectors that collectives reuse, get huge pages. `Auto`
+    /// is yes, except for `rankwire shuffle`.
     pub huge_pages: Choice,
     /// The bytes that a rank's GPU pool takes at the start, and keeps.
     pub gpu_pool_initial: ByteSize,

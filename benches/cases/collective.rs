@@ -14,6 +14,14 @@ fn repeats(bytes: usize) -> usize {
     ((32 << 20) / bytes).clamp(1, 2000)
 }
 
+/// In a case that is named so, writes an input again before each call, as a program that computes it
+/// would. The other rank's cache then no longer has it from the last call.
+fn rewrite(case: &str, input: &mut [f32], value: f32) {
+    if case.ends_with("_rewritten") {
+        std::hint::black_box(input).fill(value);
+    }
+}
+
 /// Checks a sample of `values`, and spoils it for the next run.
 fn check_and_reset(values: &mut [f32], expected: impl Fn(usize) -> f32, reset: f32) {
     for (index, value) in values.iter_mut().enumerate().step_by(1021) {
@@ -68,16 +76,21 @@ pub async fn broadcast(comm: &Comm, case: &str, bytes: usize) -> Outcome {
         (Group::new(comm, case).await?, repeats(bytes), comm.rank().0 as f32 + 1.0);
     let (mut ours, mut theirs) = <(Times, Times)>::default();
     let mut values = vec![own; bytes / 4];
+    let written = if comm.rank() == Rank(0) { values.len() } else { 0 };
     for _ in 0..=PAIRS {
         let lap = Lap::start();
         for _ in 0..repeats {
+            rewrite(case, &mut values[..written], own);
             group.broadcast(Rank(0), &mut values).await?;
         }
         ours.push(lap.seconds(repeats));
         check_and_reset(&mut values, |_| 1.0, own);
 
         let (world, lap) = (peer::world(), Lap::start());
-        (0..repeats).for_each(|_| world.process_at_rank(0).broadcast_into(&mut values[..]));
+        for _ in 0..repeats {
+            rewrite(case, &mut values[..written], own);
+            world.process_at_rank(0).broadcast_into(&mut values[..]);
+        }
         theirs.push(lap.seconds(repeats));
         check_and_reset(&mut values, |_| 1.0, own);
     }
@@ -96,10 +109,12 @@ pub async fn allgatherv(comm: &Comm, case: &str, bytes: usize) -> Outcome {
         (Group::new(comm, case).await?, repeats(bytes), bytes / 4 / comm.size());
     let (mut ours, mut theirs) = <(Times, Times)>::default();
     let ([counts, displacements], for_mpi) = shares(comm, each);
-    let (own, mut all) = (vec![comm.rank().0 as f32 + 1.0; each], vec![-1.0; each * comm.size()]);
+    let value = comm.rank().0 as f32 + 1.0;
+    let (mut own, mut all) = (vec![value; each], vec![-1.0; each * comm.size()]);
     for _ in 0..=PAIRS {
         let lap = Lap::start();
         for _ in 0..repeats {
+            rewrite(case, &mut own, value);
             group.allgatherv(&own, &mut all, &counts, &displacements).await?;
         }
         ours.push(lap.seconds(repeats));
@@ -107,6 +122,7 @@ pub async fn allgatherv(comm: &Comm, case: &str, bytes: usize) -> Outcome {
 
         let (world, lap) = (peer::world(), Lap::start());
         for _ in 0..repeats {
+            rewrite(case, &mut own, value);
             world.all_gather_varcount_into(
                 &own[..],
                 &mut PartitionMut::new(&mut all[..], &for_mpi[0][..], &for_mpi[1][..]),
@@ -124,10 +140,12 @@ pub async fn alltoallv(comm: &Comm, case: &str, bytes: usize) -> Outcome {
         (Group::new(comm, case).await?, repeats(bytes), bytes / 4 / comm.size());
     let (mut ours, mut theirs) = <(Times, Times)>::default();
     let ([counts, _], [mpi_counts, displacements]) = shares(comm, each);
-    let (mut own, mut all) = (vec![comm.rank().0 as f32 + 1.0; each * comm.size()], Vec::new());
+    let value = comm.rank().0 as f32 + 1.0;
+    let (mut own, mut all) = (vec![value; each * comm.size()], Vec::new());
     for _ in 0..=PAIRS {
         let lap = Lap::start();
         for _ in 0..repeats {
+            rewrite(case, &mut own, value);
             group.alltoallv(&mut own, &counts, &mut all).await?;
         }
         ours.push(lap.seconds(repeats));
@@ -135,6 +153,7 @@ pub async fn alltoallv(comm: &Comm, case: &str, bytes: usize) -> Outcome {
 
         let (world, lap) = (peer::world(), Lap::start());
         for _ in 0..repeats {
+            rewrite(case, &mut own, value);
             let out = Partition::new(&own[..], &mpi_counts[..], &displacements[..]);
             world.all_to_all_varcount_into(
                 &out,

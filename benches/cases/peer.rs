@@ -40,6 +40,17 @@ pub fn transfer(buffers: &mut [Vec<u8>], meanwhile: impl FnOnce()) {
     });
 }
 
+/// The same, but rank 1 learns each length first, so that no message can overrun its buffer.
+pub fn transfer_probed(buffers: &mut [Vec<u8>]) {
+    let world = world();
+    if world.rank() == 0 {
+        return transfer(buffers, || {});
+    }
+    for buffer in buffers {
+        world.process_at_rank(0).matched_probe().0.matched_receive_into(&mut buffer[..]);
+    }
+}
+
 /// Sums in place, which the safe calls cannot.
 pub fn allreduce_in_place(values: &mut [f32]) {
     static IN_PLACE: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| {

@@ -169,13 +169,13 @@ fn with_scale(unscaled: u32, scale: i8) -> u32 {
 fn times<T: ArrowNativeType + Into<i64>>(array: &dyn Array, unit: TimeUnit) -> Vec<u32> {
     let data = array.to_data();
     let values = &data.buffer::<T>(0)[..array.len()];
-let scaled = |factor: i128| map(values, |value| whole(i128::from(value.into()) * factor));
-match unit {
-TimeUnit::Second => scaled(1_000_000),
-TimeUnit::Millisecond => scaled(1000),
-TimeUnit::Microsecond => map(values, |value| long(value.into())),
-TimeUnit::Nanosecond => map(values, |value| long(value.into().div_euclid(1000))),
-}
+    let scaled = |factor: i128| map(values, |value| whole(i128::from(value.into()) * factor));
+    match unit {
+        TimeUnit::Second => scaled(1_000_000),
+        TimeUnit::Millisecond => scaled(1000),
+        TimeUnit::Microsecond => map(values, |value| long(value.into())),
+        TimeUnit::Nanosecond => map(values, |value| long(value.into().div_euclid(1000))),
+    }
 }
 
 fn interval(months: i32, days: i32, nanoseconds: i64) -> u32 {

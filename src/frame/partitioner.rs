@@ -89,7 +89,7 @@ impl Partitioner {
         let keys: Vec<ArrayRef> = self.keys.iter().map(|&key| batch.column(key).clone()).collect();
         let mut hashes = hash_keys(&keys, batch.num_rows())?;
         to_buckets(&mut hashes, self.partitions);
-Ok(hashes)
+        Ok(hashes)
     }
 }
 
@@ -97,12 +97,12 @@ Ok(hashes)
 /// of 32 bits gives the exact quotient.
 #[multiversion::multiversion(targets("x86_64+avx512f+avx512vl", "x86_64+avx2"))]
 fn to_buckets(hashes: &mut [u32], count: u32) {
-let shift = 31 + count.next_power_of_two().ilog2();
-let reciprocal = (1_u64 << shift).div_ceil(count.into()) as u32;
-for hash in hashes {
-let low = *hash & i32::MAX as u32;
-*hash = low - ((u64::from(low) * u64::from(reciprocal)) >> shift) as u32 * count;
-}
+    let shift = 31 + count.next_power_of_two().ilog2();
+    let reciprocal = (1_u64 << shift).div_ceil(count.into()) as u32;
+    for hash in hashes {
+        let low = *hash & i32::MAX as u32;
+        *hash = low - ((u64::from(low) * u64::from(reciprocal)) >> shift) as u32 * count;
+    }
 }
 
 fn find_column(schema: &Schema, key: &str) -> Result<usize> {

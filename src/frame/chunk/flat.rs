@@ -3,40 +3,36 @@
 
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, OffsetSizeTrait};
-use arrow_buffer::{BooleanBuffer, Buffer, NullBuffer};
+use arrow_buffer::{BooleanBuffer, NullBuffer};
 use arrow_data::{ArrayData, MAX_INLINE_VIEW_LEN};
-use arrow_schema::{ArrowError, DataType, Field};
+use arrow_schema::{DataType, Field};
 use bytemuck::Pod;
 
 use super::layout::{ChunkWriter, Extent, Node};
+use super::text::{SharedText, Text, rebased, text_sizes, view_sizes};
 use super::{Column, Routes};
 use crate::error::Result;
 use crate::memory::prefetch;
 
+/// An array, with the routes of its rows.
+pub(super) type Input<'a> = (ArrayData, &'a [(u32, u32)]);
+
 /// A flat column: what all kinds share, and the values of its own kind.
 struct Flat<'a> {
-    /// Each input array, with the routes of its rows.
-    inputs: Vec<(ArrayData, &'a [(u32, u32)])>,
+    inputs: Vec<Input<'a>>,
     has_nulls: bool,
     kind: Kind,
 }
 
 enum Kind {
     Bits,
-    /// Values of this width, and what they refer to.
-    Fixed(usize, Shared),
+    /// Values of this width. If they are keys, every chunk gets their whole dictionary.
+    Fixed(usize, Option<ArrayData>),
     /// Offsets of this width, and each chunk's bytes of text.
     Offsets(usize, Vec<usize>),
     /// Each chunk's bytes of text that do not fit in their views.
     Views(Vec<usize>),
-}
-
-/// What every chunk gets a whole copy of.
-enum Shared {
-    Nothing,
-    Dictionary(ArrayData),
-    /// The text of views.
-    Buffers(Vec<Buffer>),
+    SharedViews(SharedText),
 }
 
 /// Gives `None` for a column that needs the general path.
@@ -51,7 +47,8 @@ pub(super) fn column<'a>(
     };
     let inputs: Vec<_> = arrays.iter().map(with_routes).collect();
     let chunks = routes.counts.len();
-    let is_worth_sharing = |bytes: usize| bytes.saturating_mul(chunks) <= 4 * routes.rows.len();
+    // What every chunk gets a copy of may add four bytes to a row.
+    let most_shared = 4 * routes.rows.len() / chunks.max(1);
     let kind = match field.data_type() {
         DataType::Boolean => Kind::Bits,
         DataType::Utf8 | DataType::Binary => Kind::Offsets(4, text_sizes::<i32>(&inputs, chunks)?),
@@ -59,34 +56,29 @@ pub(super) fn column<'a>(
             Kind::Offsets(8, text_sizes::<i64>(&inputs, chunks)?)
         }
         DataType::Utf8View | DataType::BinaryView => {
-            let text = &inputs[0].0.buffers()[1..];
-            let places = |text: &[Buffer]| {
-                text.iter().map(|buffer| buffer.as_ptr_range()).collect::<Vec<_>>()
+            let shared = SharedText::of(&inputs, most_shared).map(Kind::SharedViews);
+            let Some(kind) =
+                shared.or_else(|| view_sizes(&inputs, &routes.counts).map(Kind::Views))
+            else {
+                return Ok(None);
             };
-            if is_worth_sharing(text.iter().map(|buffer| buffer.len() + 16).sum())
-                && inputs.iter().all(|(data, _)| places(&data.buffers()[1..]) == places(text))
-            {
-                Kind::Fixed(size_of::<u128>(), Shared::Buffers(text.to_vec()))
-            } else {
-                let Some(sizes) = view_sizes(&inputs, &routes.counts) else { return Ok(None) };
-                Kind::Views(sizes)
-            }
+            kind
         }
         DataType::Dictionary(key, _) => {
             let values = arrays[0].as_any_dictionary().values().to_data();
             let mut extent = Extent::new();
             extent.array(&values);
-            if !is_worth_sharing(extent.body()) {
+            if extent.body() > most_shared {
                 return Ok(None);
             }
-            Kind::Fixed(key.primitive_width().unwrap_or(0), Shared::Dictionary(values))
+            Kind::Fixed(key.primitive_width().unwrap_or(0), Some(values))
         }
         DataType::FixedSizeBinary(width @ (1 | 2 | 4 | 8 | 16 | 32)) => {
-            Kind::Fixed(*width as usize, Shared::Nothing)
+            Kind::Fixed(*width as usize, None)
         }
         other => {
             let Some(width) = other.primitive_width() else { return Ok(None) };
-            Kind::Fixed(width, Shared::Nothing)
+            Kind::Fixed(width, None)
         }
     };
     let has_nulls = inputs.iter().any(|(data, _)| data.null_count() > 0);
@@ -101,22 +93,32 @@ impl Flat<'_> {
             Kind::Fixed(width, _) => (rows * width, None),
             Kind::Offsets(width, text) => ((rows + 1) * width, Some(text[chunk])),
             Kind::Views(text) => (rows * size_of::<u128>(), Some(text[chunk])),
+            Kind::SharedViews(text) => (rows * size_of::<u128>(), Some(text.bytes.len())),
         }
-    }
-
-    fn shared_text(&self) -> &[Buffer] {
-        if let Kind::Fixed(_, Shared::Buffers(text)) = &self.kind { text } else { &[] }
     }
 
     fn scatter_fixed<const WIDTH: usize>(&self, outputs: Vec<&mut [u8]>) {
         let mut outputs: Vec<_> =
             outputs.into_iter().map(|output| output.as_chunks_mut::<WIDTH>().0).collect();
         for (data, routes) in &self.inputs {
-            let values = &data.buffers()[0].as_chunks::<WIDTH>().0[data.offset()..];
-            for (value, &(chunk, row)) in values.iter().zip(*routes) {
-                let slot = &mut outputs[chunk as usize][row as usize];
-                prefetch_after(slot);
-                *slot = *value;
+            scatter(data, routes, &mut outputs, |value| value);
+        }
+    }
+
+    fn scatter_shared_views(
+        &self,
+        shared: &SharedText,
+        views: Vec<&mut [u8]>,
+        texts: Vec<&mut [u8]>,
+    ) {
+        texts.into_iter().for_each(|text| text.copy_from_slice(&shared.bytes));
+        let mut outputs: Vec<_> = views.into_iter().map(|views| views.as_chunks_mut().0).collect();
+        for ((data, routes), starts) in self.inputs.iter().zip(&shared.starts) {
+            match starts[..] {
+                [] | [0] => scatter(data, routes, &mut outputs, |view| view),
+                _ => scatter(data, routes, &mut outputs, |view| {
+                    rebased(u128::from_le_bytes(view), starts).to_le_bytes()
+                }),
             }
         }
     }
@@ -202,8 +204,8 @@ impl Column for Flat<'_> {
                 .into_iter()
                 .flatten()
                 .for_each(|len| extent.buffer(len));
-            self.shared_text().iter().for_each(|buffer| extent.buffer(buffer.len()));
-            if let Kind::Fixed(_, Shared::Dictionary(dictionary)) = &self.kind {
+
+            if let Kind::Fixed(_, Some(dictionary)) = &self.kind {
                 extent.array(dictionary);
             }
         }
@@ -218,15 +220,13 @@ impl Column for Flat<'_> {
                 len: rows,
                 offset: 0,
                 has_nulls: self.has_nulls,
-                buffers: 1 + usize::from(text.is_some()) + self.shared_text().len(),
+                buffers: 1 + usize::from(text.is_some()),
             });
             validity.extend(self.has_nulls.then(|| writer.buffer(rows.div_ceil(8))));
             values.push(writer.buffer(len));
             texts.extend(text.map(|len| writer.buffer(len)));
-            self.shared_text()
-                .iter()
-                .for_each(|buffer| writer.buffer(buffer.len()).copy_from_slice(buffer));
-            if let Kind::Fixed(_, Shared::Dictionary(dictionary)) = &self.kind {
+
+            if let Kind::Fixed(_, Some(dictionary)) = &self.kind {
                 writer.array(dictionary);
             }
         }
@@ -247,70 +247,29 @@ impl Column for Flat<'_> {
             Kind::Offsets(4, _) => self.scatter_text::<i32>(values, texts),
             Kind::Offsets(..) => self.scatter_text::<i64>(values, texts),
             Kind::Views(_) => self.scatter_views(values, texts),
+            Kind::SharedViews(ref shared) => self.scatter_shared_views(shared, values, texts),
         }
+    }
+}
+
+#[inline(always)]
+fn scatter<const WIDTH: usize>(
+    data: &ArrayData,
+    routes: &[(u32, u32)],
+    outputs: &mut [&mut [[u8; WIDTH]]],
+    change: impl Fn([u8; WIDTH]) -> [u8; WIDTH],
+) {
+    let values = &data.buffers()[0].as_chunks().0[data.offset()..];
+    for (&value, &(chunk, row)) in values.iter().zip(routes) {
+        let slot = &mut outputs[chunk as usize][row as usize];
+        prefetch_after(slot);
+        *slot = change(value);
     }
 }
 
 /// The CPU follows only a few streams of writes by itself, and without this each new cache line of
 /// each chunk would stall the scatter.
 #[inline(always)]
-fn prefetch_after<T: ?Sized>(place: &T) {
+pub(super) fn prefetch_after<T: ?Sized>(place: &T) {
     prefetch(place, 128);
-}
-
-/// A chunk's buffer of text, being filled.
-struct Text<'a> {
-    bytes: &'a mut [u8],
-    len: usize,
-}
-
-impl<'a> Text<'a> {
-    fn new(bytes: &'a mut [u8]) -> Self {
-        Self { bytes, len: 0 }
-    }
-
-    /// Appends the first `len` bytes of `source`. A short string is copied as a block of fixed size,
-    /// which needs no call and no branch on its length. The next string overwrites the excess.
-    #[inline(always)]
-    fn append(&mut self, source: &[u8], len: usize) {
-        const BLOCK: usize = 48;
-        let target = &mut self.bytes[self.len..];
-        prefetch_after(target);
-        match (source.first_chunk::<BLOCK>(), target.first_chunk_mut::<BLOCK>()) {
-            (Some(source), Some(target)) if len <= BLOCK => *target = *source,
-            _ => target[..len].copy_from_slice(&source[..len]),
-        }
-        self.len += len;
-    }
-}
-
-fn text_sizes<O: OffsetSizeTrait>(
-    inputs: &[(ArrayData, &[(u32, u32)])],
-    chunks: usize,
-) -> Result<Vec<usize>> {
-    let mut sizes = vec![0; chunks];
-    for (data, routes) in inputs {
-        for (bounds, &(chunk, _)) in data.buffer::<O>(0).windows(2).zip(*routes) {
-            sizes[chunk as usize] += (bounds[1] - bounds[0]).as_usize();
-        }
-    }
-    match sizes.iter().find(|&&size| size > O::MAX_OFFSET) {
-        Some(&size) => Err(ArrowError::OffsetOverflowError(size).into()),
-        None => Ok(sizes),
-    }
-}
-
-/// Gives `None` if copying the strings out is not worth it, because views share their bytes, or not
-/// possible in one buffer.
-fn view_sizes(inputs: &[(ArrayData, &[(u32, u32)])], counts: &[usize]) -> Option<Vec<usize>> {
-    let (mut sizes, mut shared) = (vec![0; counts.len()], 0);
-    for (data, routes) in inputs {
-        shared += data.buffers()[1..].iter().map(|buffer| buffer.len()).sum::<usize>();
-        for (&view, &(chunk, _)) in data.buffer::<u128>(0).iter().zip(*routes) {
-            sizes[chunk as usize] +=
-                if view as u32 > MAX_INLINE_VIEW_LEN { view as u32 as usize } else { 0 };
-        }
-    }
-    let limit = |rows: usize| (2 * shared).max(64 * rows).min(i32::MAX as usize);
-    sizes.iter().zip(counts).all(|(&size, &rows)| size <= limit(rows)).then_some(sizes)
 }

@@ -14,6 +14,7 @@ mod layout;
 mod nested;
 #[cfg(test)]
 mod tests;
+mod text;
 mod views;
 
 use arrow_array::{ArrayRef, RecordBatch};

@@ -98,6 +98,31 @@ fn split_and_decode_agree_with_take_for_every_kind_of_column() {
 }
 
 #[test]
+fn views_into_small_texts_of_several_batches_keep_their_values() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let batches = [0, 1, 2].map(|number| {
+        let mut words = builder::StringViewBuilder::new().with_fixed_block_size(16);
+        (0..4 * number + 1)
+            .for_each(|len| words.append_value(format!("{number}{}", "abc".repeat(len))));
+        let words = words.finish();
+        let picks: UInt32Array = (0..900).map(|_| random.u32(..words.len() as u32)).collect();
+        RecordBatch::try_from_iter([(
+            "word",
+            arrow_select::take::take(&words, &picks, None).unwrap(),
+        )])
+        .unwrap()
+    });
+    let batches = [1, 2, 0, 2].map(|number| batches[number].clone());
+    let schema = batches[0].schema();
+    let (_, _, chunk) = split(&schema, &batches, vec![0; 3600], 1, allocate).unwrap().remove(0);
+    assert!(chunk.len() < 3600 * 16 + 400, "the text is there once");
+    assert_eq!(
+        decode(&schema, chunk).unwrap(),
+        arrow_select::concat::concat_batches(&schema, &batches).unwrap()
+    );
+}
+
+#[test]
 fn views_and_large_dictionaries_split_200_ways_stay_near_their_size() {
     let texts: ArrayRef =
         Arc::new(StringArray::from_iter_values((0..20_000).map(|number| format!("{number:040}"))));
