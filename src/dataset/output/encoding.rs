@@ -15,8 +15,14 @@ use crate::frame::{array_size, hash_column};
 /// A dictionary of fewer values is always kept: it is quick to build, and readers filter by it.
 const FEW_VALUES: usize = 256;
 
-/// Deltas may take this many more bits per value than a dictionary, since they are far quicker.
-const DELTA_ALLOWANCE: f64 = 1.5;
+/// Deltas may take this many times the room of a dictionary, since they are far quicker.
+const DELTA_ALLOWANCE: f64 = 1.15;
+
+/// The count of values is only a guess, and a dictionary that does overflow costs little.
+const DICTIONARY_BYTES: usize = 2 * DEFAULT_DICTIONARY_PAGE_SIZE_LIMIT;
+
+/// So many deltas are stored as differences from their least, so one jump widens them all.
+const BLOCK: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Encoding {
@@ -55,15 +61,21 @@ pub(super) fn choose(arrays: &[ArrayRef], deltas: bool) -> Result<Encoding> {
     if distinct < FEW_VALUES as f64 {
         return Ok(Encoding::Dictionary);
     }
-    let bytes = array_size(&picked) as f64 / picked.len() as f64;
-    let dictionary = if distinct * bytes <= DEFAULT_DICTIONARY_PAGE_SIZE_LIMIT as f64 {
-        distinct.log2().ceil() + 8.0 * bytes * distinct / values as f64
+    // Parquet has no narrower integers.
+    let bytes = (array_size(&picked) as f64 / picked.len() as f64).max(4.0);
+    let steps = deltas.then(|| Steps::of(&arrays, &places)).flatten();
+    // A run of eight or more takes about the room of four indices.
+    let runs = steps.map(|steps| steps.changes).filter(|&changes| changes < 1.0 / 8.0);
+    let indices = distinct.log2().ceil() * runs.map_or(1.0, |changes| 4.0 * changes);
+    let dictionary = if distinct * bytes <= DICTIONARY_BYTES as f64 {
+        indices + 8.0 * bytes * distinct / values as f64
     } else {
         f64::INFINITY
     };
-    let delta = deltas.then(|| delta_bits(&arrays, &places)).flatten();
-    Ok(match delta {
-        Some(delta) if delta < (8.0 * bytes).min(dictionary + DELTA_ALLOWANCE) => Encoding::Delta,
+    Ok(match steps {
+        Some(steps) if steps.bits < (8.0 * bytes).min(dictionary * DELTA_ALLOWANCE) => {
+            Encoding::Delta
+        }
         _ if dictionary < 8.0 * bytes => Encoding::Dictionary,
         _ => Encoding::Plain,
     })
@@ -93,27 +105,45 @@ fn distinct(mut hashes: Vec<u32>, values: usize) -> f64 {
     values as f64 / (1.0 + values as f64 * equal / pairs(hashes.len()))
 }
 
-/// About how many bits a delta takes: enough for the spread of all but the rarest.
-fn delta_bits(arrays: &[&dyn Array], places: &[(usize, usize)]) -> Option<f64> {
-    let mut deltas = Vec::with_capacity(places.len());
-    for places in places.chunk_by(|a, b| a.0 == b.0) {
-        let data = arrays[places[0].0].to_data();
-        for &(_, row) in places {
-            if let Some(next) = (row + 1..data.len()).find(|&next| data.is_valid(next)) {
-                deltas.push(integer(&data, next)?.wrapping_sub(integer(&data, row)?));
-            }
-        }
-    }
-    deltas.sort_unstable();
-    let usual = &deltas[deltas.len() / 256..deltas.len() - deltas.len() / 256];
-    Some((usual.last()?.abs_diff(*usual.first()?) as f64 + 1.0).log2().ceil())
+/// How the integers of a column go on from one to the next.
+#[derive(Clone, Copy)]
+struct Steps {
+    /// About how many bits a delta takes.
+    bits: f64,
+    /// The share of deltas that are not 0.
+    changes: f64,
 }
 
-/// Gives `None` for a width that the encoder would first convert.
-fn integer(data: &ArrayData, row: usize) -> Option<i64> {
+impl Steps {
+    /// Looks at blocks that start at some of `places`.
+    fn of(arrays: &[&dyn Array], places: &[(usize, usize)]) -> Option<Self> {
+        let (mut count, mut bits, mut changes) = (0, 0, 0);
+        for &(array, row) in places.iter().step_by(128) {
+            let block = block(&arrays[array].to_data(), row)?;
+            let deltas = || block.windows(2).map(|pair| pair[1].wrapping_sub(pair[0]));
+            let spread =
+                deltas().max().zip(deltas().min()).map_or(0, |(most, least)| most.abs_diff(least));
+            count += deltas().len();
+            bits += deltas().len() * (u64::BITS - spread.leading_zeros()) as usize;
+            changes += deltas().filter(|&delta| delta != 0).count();
+        }
+        let [bits, changes] = [bits, changes].map(|sum| sum as f64 / count as f64);
+        (count > 0).then_some(Self { bits, changes })
+    }
+}
+
+/// The integers from `row` on. Gives `None` for a width that the encoder would first convert.
+fn block(data: &ArrayData, row: usize) -> Option<Vec<i64>> {
+    let rows = (row..data.len()).filter(|&row| data.is_valid(row)).take(BLOCK);
     match data.data_type().primitive_width()? {
-        4 => Some(data.buffer::<i32>(0)[row].into()),
-        8 => Some(data.buffer::<i64>(0)[row]),
+        4 => {
+            let values = data.buffer::<i32>(0);
+            Some(rows.map(|row| values[row].into()).collect())
+        }
+        8 => {
+            let values = data.buffer::<i64>(0);
+            Some(rows.map(|row| values[row]).collect())
+        }
         _ => None,
     }
 }
@@ -122,7 +152,7 @@ fn integer(data: &ArrayData, row: usize) -> Option<i64> {
 mod tests {
     use std::sync::Arc;
 
-    use arrow_array::{Float64Array, Int64Array, StringArray};
+    use arrow_array::{Float64Array, Int64Array, StringArray, UInt16Array};
 
     use super::Encoding::{Delta, Dictionary, Plain};
     use super::*;
@@ -139,19 +169,27 @@ mod tests {
     fn each_kind_of_column_gets_an_encoding_that_is_small_for_it() {
         let one_of = |count: i64, row: i64| fastrand::Rng::with_seed(row as u64).i64(0..count);
         let scattered = |value: i64| fastrand::Rng::with_seed(value as u64).i64(..);
-        let integers: [(&dyn Fn(i64) -> Option<i64>, _); 7] = [
+        let integers: [(&dyn Fn(i64) -> Option<i64>, _); _] = [
             (&|row| Some(7 * row), Delta),
             (&|row| (row % 20 == 0).then_some(row), Delta),
             (&|row| Some(one_of(20_000, row)), Delta),
             (&|row| Some(one_of(50, row)), Dictionary),
             (&|row| Some(scattered(one_of(20_000, row))), Dictionary),
             (&|row| Some(scattered(row / 30)), Dictionary),
+            (&|row| Some(scattered(row / 300)), Dictionary),
+            (&|row| Some(one_of(2000, row / 50)), Dictionary),
+            (&|row| Some(if row % 100 == 0 { 0 } else { (1 << 50) + row % 5000 }), Dictionary),
             (&|row| Some(scattered(row)), Plain),
         ];
         for (number, (value, expected)) in integers.into_iter().enumerate() {
             let column: Int64Array = (0..ROWS).map(value).collect();
             assert_eq!(chosen(column, true), expected, "column {number}");
         }
+        let samples =
+            UInt16Array::from_iter_values((0..ROWS).map(|row| one_of(40_000, row) as u16));
+        assert_eq!(chosen(samples, true), Dictionary);
+        let texts = (0..ROWS).map(|row| format!("{:0100}", one_of(10_000, row)));
+        assert_eq!(chosen(StringArray::from_iter_values(texts), false), Dictionary);
         for (count, expected) in [(5000, Dictionary), (1 << 40, Plain)] {
             let numbers = || (0..ROWS).map(|row| one_of(count, row));
             let floats = Float64Array::from_iter_values(numbers().map(|number| number as f64));
