@@ -124,8 +124,9 @@ def cases() -> Iterator[tuple[str, Case]]:
         case = f"memory_{ranks}_ranks"
         yield case, in_memory(case, "plain", launcher=mpiexec(ranks))
         yield f"files_{ranks}_ranks", from_files(f"files_{ranks}_ranks", "plain", ranks=ranks)
-        case = f"allreduce_8mib_{ranks}_ranks"
-        yield case, rust(case, f"allreduce {{}} {8 << 20}", ranks)
+        for name, size in {"16kib": 16 << 10, "8mib": 8 << 20}.items():
+            case = f"allreduce_{name}_{ranks}_ranks"
+            yield case, rust(case, f"allreduce {{}} {size}", ranks)
     sizes = {"8b": 8, "1kib": 1 << 10, "32kib": 32 << 10, "8mib": 8 << 20, "1gib": 1 << 30}
     for name, size in sizes.items():
         yield f"messages_{name}", rust(f"messages_{name}", f"bandwidth {{}} {size}")

@@ -1,4 +1,38 @@
-#![doc = include_str!("../README.md")]
+//! An async message-passing communicator for shuffle workloads, over MPI or in one process.
+//!
+//! [`run`] starts a program on every rank, with or without a launcher, and gives it a [`Comm`].
+//!
+//! ```
+//! use rankwire::{Communicator, Rank, Tag};
+//!
+//! rankwire::run(|comm| async move {
+//!     let next = Rank::from_index((comm.rank().index() + 1) % comm.size());
+//!     comm.send(next, Tag(0), "hello".into()).await?;
+//!     let message = comm.recv_any(Tag(0)).await?;
+//!     println!("rank {} heard from rank {}", comm.rank(), message.peer);
+//!     Ok(())
+//! })
+//! ```
+//!
+//! | For | See |
+//! | --- | --- |
+//! | Single messages, as in MPI | [`Communicator`], [`CommunicatorExt`] |
+//! | Streams with flow control, and connections | [`channel`], [`service`] |
+//! | Shuffles of bytes, of Arrow batches, and of files | [`shuffle`]; `frame` with the `arrow` feature; `dataset` with `cli` |
+//! | Broadcasts, reductions and gathers | [`collective`] |
+//! | Gradients, and ghost rows | [`adasum`], [`border`] |
+//! | Buffers, pools, budgets and GPUs | [`memory`] |
+//!
+//! Transfers own their buffers, so dropping a future is safe. Each async method says what that does
+//! to its operation. The library reports long waits as `tracing` warnings, so install a subscriber.
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/from-mpi.md")]
+struct FromMpi;
 
 pub mod adasum;
 pub mod border;
@@ -34,7 +68,9 @@ pub mod arrow {
 #[cfg(feature = "cuda")]
 pub use cudarc;
 
-pub use comm::{Communicator, CommunicatorExt, Rank, Tag};
+/// For `Pod`, which every type of value must be.
+pub use bytemuck;
+pub use comm::{Communicator, CommunicatorExt, Rank, Tag, TransferError};
 pub use config::Config;
 pub use error::{Error, Result};
 /// For the methods of streams and sinks.

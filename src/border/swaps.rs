@@ -8,6 +8,23 @@ use crate::comm::Rank;
 ///
 /// Every rank has as many swaps. The rows that one rank sends in its n-th swap are those that the
 /// destination receives in its n-th.
+///
+/// ```
+/// use rankwire::border::{Border, Swap, Swaps};
+/// use rankwire::{Communicator, Rank};
+///
+/// // A ring of cells, three on each rank, with one ghost from either side.
+/// rankwire::run(|comm| async move {
+///     let ahead = |steps| Rank::from_index((comm.rank().index() + steps) % comm.size());
+///     let (left, right) = (ahead(comm.size() - 1), ahead(1));
+///     let swaps = vec![Swap::new(vec![0], left, right, 1), Swap::new(vec![2], right, left, 1)];
+///     let mut border = Border::new(&comm, "cells", &Swaps { local: 3, ghosts: 2, swaps }).await?;
+///     let mut cells = [1.0, 2.0, 3.0, 0.0, 0.0];
+///     border.forward(&mut cells, 1).await?;
+///     assert_eq!(cells[3..], [1.0, 3.0]);
+///     Ok(())
+/// })
+/// ```
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Swaps {
     /// How many rows this rank owns.

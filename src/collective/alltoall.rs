@@ -41,6 +41,16 @@ impl Group {
     /// It fills `received` with what the ranks have for this one, in rank order, and gives how many
     /// came from each. `values` stays as it is, and `received` keeps its memory where that suffices.
     ///
+    /// ```
+    /// # use rankwire::{Communicator, collective::Group};
+    /// # rankwire::run(|comm| async move {
+    /// # let mut group = Group::new(&comm, "example").await?;
+    /// let (mut values, mut received) = (vec![1.5_f32; 2 * comm.size()], Vec::new());
+    /// let counts = group.alltoallv(&mut values, &vec![2; comm.size()], &mut received).await?;
+    /// assert_eq!((counts[0], received.len()), (2, 2 * comm.size()));
+    /// # Ok(()) })
+    /// ```
+    ///
     /// # Errors
     ///
     /// See [`Group`]. Ranks must agree on the type, and each one's counts must add up to its length.

@@ -35,6 +35,17 @@ impl Group {
     /// Puts the `counts[r]` values of each rank r into `all`, from index `displacements[r]` on. The
     /// rest of `all` stays as it is.
     ///
+    /// ```
+    /// # use rankwire::{Communicator, collective::Group};
+    /// # rankwire::run(|comm| async move {
+    /// # let mut group = Group::new(&comm, "example").await?;
+    /// let displacements: Vec<_> = (0..comm.size()).map(|rank| 3 * rank).collect();
+    /// let mut all = vec![0_u8; 3 * comm.size()];
+    /// group.allgatherv(&[7, 8], &mut all, &vec![2; comm.size()], &displacements).await?;
+    /// assert_eq!(all[..3], [7, 8, 0]);
+    /// # Ok(()) })
+    /// ```
+    ///
     /// # Errors
     ///
     /// See [`Group`]. Ranks must agree on the type and the counts. Displacements are each rank's

@@ -8,14 +8,15 @@ use super::float::{elementwise, zip};
 use super::tree::Step;
 
 /// A way to combine values of `T`: [`Sum`], [`Mean`], [`Min`], [`Max`], or a function
-/// `Fn(T, T) -> T`.
+/// `Fn(T, T) -> T`. The first four take arrays too, value by value.
 ///
-/// A function must be associative and the same on every rank. It need not commute: its first
+/// A function must be associative and the same on every rank, which is not checked.
+/// It need not commute: its first
 /// argument stands for lower ranks than its second.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot reduce values of `{T}`",
     note = "`Mean` takes floats and complex numbers, and `Min` and `Max` integers and floats",
-    note = "for arrays, reduce a flat vector, or give a closure"
+    note = "for a struct, give a closure"
 )]
 pub trait Reduction<T>: Apply<T> {}
 
@@ -25,7 +26,7 @@ impl<T, R: Apply<T>> Reduction<T> for R {}
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot reduce values of `{T}`",
     note = "`Mean` takes floats and complex numbers, and `Min` and `Max` integers and floats",
-    note = "for arrays, reduce a flat vector, or give a closure"
+    note = "for a struct, give a closure"
 )]
 pub trait Apply<T>: Sync {
     const NAME: &'static str;
@@ -102,6 +103,19 @@ macro_rules! complex {
     )*};
 }
 complex!(Complex32: f32, Complex64: f64);
+
+macro_rules! arrays {
+    ($($reduction:ident),*) => {$(
+        impl<T: Pod, const N: usize> Apply<[T; N]> for $reduction where Self: Apply<T> {
+            const NAME: &'static str = stringify!($reduction);
+
+            fn apply(&self, own: &mut [[T; N]], other: &[[T; N]], step: &Step) {
+                self.apply(own.as_flattened_mut(), other.as_flattened(), step);
+            }
+        }
+    )*};
+}
+arrays!(Sum, Mean, Min, Max);
 
 #[inline(always)]
 fn least(a: f64, b: f64) -> f64 {

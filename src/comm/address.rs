@@ -11,6 +11,11 @@ use crate::error::{Error, Result};
 pub struct Rank(pub u32);
 
 impl Rank {
+    /// The rank with this index. One that no group can have gives a rank that none has.
+    pub fn from_index(index: usize) -> Self {
+        Self(index.try_into().unwrap_or(u32::MAX))
+    }
+
     /// The rank as an index into a table with one entry per rank.
     pub const fn index(self) -> usize {
         self.0 as usize

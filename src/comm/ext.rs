@@ -16,7 +16,7 @@ use super::{
 /// rankwire::run(|comm| async move {
 ///     let send = comm.send_vec(comm.rank(), Tag(0), vec![1.5_f32, 2.5]);
 ///     let receive = comm.recv_vec(comm.rank(), Tag(0), vec![0_f32; 100]);
-///     let (_, values) = futures::try_join!(send, receive)?;
+///     let (_, values) = rankwire::futures::try_join!(send, receive)?;
 ///     assert_eq!(values, [1.5, 2.5]);
 ///     Ok(())
 /// })

@@ -46,7 +46,7 @@ use crate::memory::{Buffer, BufferMut, Memory};
 /// use rankwire::{Communicator, Config, Rank, Tag};
 ///
 /// let ranks = LocalCommunicator::world(2, &Config::default());
-/// futures::executor::block_on(async {
+/// rankwire::futures::executor::block_on(async {
 ///     ranks[0].send(Rank(1), Tag(7), "hello".into()).await?;
 ///     let message = ranks[1].recv_any(Tag(7)).await?;
 ///     assert_eq!((message.peer, message.data()), (Rank(0), &b"hello"[..]));

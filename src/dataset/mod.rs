@@ -2,6 +2,16 @@
 //!
 //! The run is a series of steps. Every rank learns how each step went on every other, so all of
 //! them stop at the same point and with the same error.
+//!
+//! ```no_run
+//! use rankwire::dataset::{Control, DatasetShuffle};
+//!
+//! let mut job = DatasetShuffle::default();
+//! (job.inputs, job.output) = (vec!["orders/".into()], "by_customer/".into());
+//! (job.keys, job.partitions) = (vec!["customer".into()], Some(64));
+//! let summary = rankwire::run(|comm| async move { Ok(job.run(&comm, &Control::default()).await?) });
+//! println!("{} rows", summary.rows);
+//! ```
 
 mod allowance;
 mod input;

@@ -6,6 +6,8 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 /// What to shuffle, how, and where to. Paths are on a file system that all ranks share.
+///
+/// The fields are the flags of `rankwire shuffle`.
 #[derive(Clone, Debug, Default, clap::Args)]
 #[non_exhaustive]
 pub struct DatasetShuffle {

@@ -59,7 +59,7 @@ pub(super) async fn run(job: &DatasetShuffle, comm: &Comm, control: &Control) ->
         .await?;
         let written =
             run.step(async { Ok((run.shuffle(plan, &folder).await?, comm.cores())) }).await?;
-        let ((partitions, ranks), cores): ((Vec<_>, _), _) = written.into_iter().unzip();
+        let ((partitions, statistics), cores): ((Vec<_>, _), _) = written.into_iter().unzip();
         let mut partitions: Vec<PartitionSummary> = partitions.concat();
         partitions.sort_by_key(|written| written.partition);
         let (rows, expected) =
@@ -71,7 +71,7 @@ pub(super) async fn run(job: &DatasetShuffle, comm: &Comm, control: &Control) ->
         }
         let staging = staging.clone();
         run.step(blocking(move || staging.map_or(Ok(()), |staging| staging.publish()))).await?;
-        Ok((rows, partitions, ranks, cores))
+        Ok((rows, partitions, statistics, cores))
     };
     let published = published.await;
     let clear_up = move || {
@@ -79,7 +79,7 @@ pub(super) async fn run(job: &DatasetShuffle, comm: &Comm, control: &Control) ->
         Ok(())
     };
     blocking(clear_up).await?;
-    let (rows, partitions, ranks, cores) = published?;
+    let (rows, partitions, statistics, cores) = published?;
     Ok(Summary {
         rows,
         input_files: files.len(),
@@ -94,7 +94,7 @@ pub(super) async fn run(job: &DatasetShuffle, comm: &Comm, control: &Control) ->
             .unwrap_or_default(),
         partitions,
         cores,
-        ranks,
+        statistics,
     })
 }
 
@@ -149,7 +149,7 @@ impl Run<'_> {
 
     /// Each core of each rank looks at a stretch of the files.
     async fn survey(&self, files: &Arc<Vec<InputFile>>) -> Result<Vec<Survey>> {
-        let (cores, int96) = (self.comm.cores().rank, self.int96());
+        let (cores, int96) = (self.comm.cores().per_rank, self.int96());
         let edge = |core: usize| {
             files.len() * (self.comm.rank().index() * cores + core) / (self.comm.size() * cores)
         };
@@ -180,7 +180,7 @@ impl Run<'_> {
         let (job, files, int96) = (self.job.clone(), Arc::clone(files), self.int96());
         let (rank, ranks, leads, control) =
             (self.comm.rank(), self.comm.size(), self.leads(), self.control.clone());
-        let (budget, cores) = (self.comm.budget().clone(), self.comm.cores().rank);
+        let (budget, cores) = (self.comm.budget().clone(), self.comm.cores().per_rank);
         let deltas = self.comm.config().parquet_deltas;
         let prepare = blocking(move || {
             let survey = Survey::join(surveys, &files)?;

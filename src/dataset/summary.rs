@@ -26,7 +26,7 @@ pub struct Summary {
     /// The cores of each rank.
     pub cores: Vec<Cores>,
     /// Each rank's counts for the shuffle itself.
-    pub ranks: Vec<Statistics>,
+    pub statistics: Vec<Statistics>,
 }
 
 /// One output file.

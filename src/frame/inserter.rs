@@ -81,7 +81,7 @@ impl FrameInserter {
         routing: Routing,
         partitions: usize,
     ) -> Self {
-        let splitters = comm.cores().rank;
+        let splitters = comm.cores().per_rank;
         let limits = SlabLimits::new(partitions, input.splitting_memory() / splitters.min(8));
         let shared = Shared {
             name,

@@ -3,7 +3,7 @@
 //! ```
 //! use std::sync::Arc;
 //!
-//! use futures::TryStreamExt;
+//! use rankwire::futures::TryStreamExt;
 //! use rankwire::arrow::array::{ArrayRef, Int64Array, RecordBatch};
 //! use rankwire::frame::FrameShuffle;
 //!

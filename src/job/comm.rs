@@ -27,6 +27,18 @@ use crate::runtime::{self, logging_long_wait};
 /// It is cheap to clone. All tags are the user's, because the library's own traffic runs on a private
 /// duplicate. The group closes at [`shutdown`](Self::shutdown), or when the last clone and the last
 /// operation started from it are gone.
+///
+/// ```
+/// use rankwire::{Communicator, Rank, Tag};
+///
+/// rankwire::run(|comm| async move {
+///     let half = comm.split(comm.rank().0 % 2, 0).await?;
+///     let next = Rank::from_index((half.rank().index() + 1) % half.size());
+///     half.send(next, Tag(0), "hello".into()).await?;
+///     assert_eq!(half.recv_any(Tag(0)).await?.data(), b"hello");
+///     Ok(())
+/// })
+/// ```
 #[derive(Clone)]
 pub struct Comm {
     backend: Arc<dyn Communicator>,
@@ -60,9 +72,9 @@ struct Heritage {
 #[non_exhaustive]
 pub struct Cores {
     /// How many threads this rank should keep busy: the `threads` setting, or else its share.
-    pub rank: usize,
+    pub per_rank: usize,
     /// How many its node has.
-    pub node: usize,
+    pub per_node: usize,
 }
 
 impl Cores {
@@ -70,7 +82,7 @@ impl Cores {
         let node = runtime::node_cores();
         let share =
             node.div_ceil(backend.topology().ranks_on_node()).min(runtime::available_cores());
-        Self { rank: if config.threads > 0 { config.threads } else { share }, node }
+        Self { per_rank: if config.threads > 0 { config.threads } else { share }, per_node: node }
     }
 }
 

@@ -45,6 +45,15 @@ where
 
 /// Like [`run`], with the given settings.
 ///
+/// ```
+/// use rankwire::{Communicator, Config};
+///
+/// let mut config = Config::default();
+/// config.ranks = 4;
+/// assert_eq!(rankwire::run_with(&config, |comm| async move { Ok(comm.size()) })?, 4);
+/// # Ok::<(), rankwire::Error>(())
+/// ```
+///
 /// # Errors
 ///
 /// If the job cannot start. A failure of `program` ends the job as in `run`.
@@ -65,7 +74,7 @@ where
         Some(_) => {
             let mpi = crate::comm::Mpi::init(config)?;
             let world = mpi.world()?;
-            let threads = Cores::of(&world, config).rank;
+            let threads = Cores::of(&world, config).per_rank;
             let result = host(vec![Arc::new(world)], threads, config, program)?;
             mpi.finalize();
             return Ok(result);
@@ -75,7 +84,7 @@ where
         None => {}
     }
     let ranks = LocalCommunicator::world(config.ranks, config);
-    let threads = (Cores::of(&ranks[0], config).rank * ranks.len())
+    let threads = (Cores::of(&ranks[0], config).per_rank * ranks.len())
         .min(available_cores())
         .max(config.threads);
     host(ranks.into_iter().map(|rank| Arc::new(rank) as _).collect(), threads, config, program)

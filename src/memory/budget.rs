@@ -22,6 +22,14 @@ pub trait Account: Send + Sync + 'static {
 }
 
 /// A cheap, cloneable handle on an [`Account`]. Shuffles that are given clones share the limit.
+///
+/// ```
+/// use rankwire::memory::Budget;
+/// use rankwire::shuffle::Shuffle;
+///
+/// let budget = Budget::new(256 << 20);
+/// let sides = ["left", "right"].map(|name| Shuffle::new(name, 16).budget(budget.clone()));
+/// ```
 #[derive(Clone)]
 pub struct Budget(Arc<dyn Account>);
 

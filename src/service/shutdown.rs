@@ -41,7 +41,7 @@ pub struct Shutdown {
 pub enum Ending {
     /// Every rank has finished asking.
     AllFinished,
-    /// This rank called [`Shutdown::stop`], or got SIGTERM.
+    /// The rank that it names called [`Shutdown::stop`], or got SIGTERM.
     StoppedBy(Rank),
 }
 

@@ -46,7 +46,7 @@ impl Shuffle {
     /// # Errors
     ///
     /// As for `start`.
-    pub async fn start_on(
+    pub async fn start_device(
         self,
         comm: &Comm,
         device: &Device,

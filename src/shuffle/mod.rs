@@ -5,7 +5,7 @@
 //! everything first cannot deadlock.
 //!
 //! ```
-//! use futures::TryStreamExt;
+//! use rankwire::futures::TryStreamExt;
 //! use rankwire::shuffle::Shuffle;
 //!
 //! rankwire::run(|comm| async move {

@@ -47,18 +47,22 @@ fn a_trace_has_the_spans_of_every_rank_with_names_as_text() {
 }
 
 #[test]
-fn a_trace_that_cannot_be_written_is_refused_before_any_work() {
+fn a_trace_replaces_only_a_trace_and_stays_out_of_the_data() {
     let sandbox = Sandbox::with_orders();
-    let output = sandbox
-        .command(Start::Threads(2), "shuffle --trace no/t.json --output out in")
-        .output()
-        .unwrap();
-    assert!(
-        output.status.code() == Some(2)
-            && String::from_utf8_lossy(&output.stderr).contains("no/t.json"),
-        "{output:?}"
-    );
-    assert!(!sandbox.path("out").exists());
+    sandbox.write("more", &orders(600..700));
+    for _ in 0..2 {
+        sandbox.succeed(Start::Threads(2), "shuffle --trace t.json --overwrite --output out in");
+    }
+    for (trace, why) in [
+        ("no/t.json", "No such file"),
+        ("more", "is no trace"),
+        ("in/t.json", "outside in"),
+        ("out/t.json", "outside out"),
+        ("in", "outside in"),
+    ] {
+        let arguments = format!("shuffle --trace {trace} --overwrite --output out in");
+        sandbox.refuse(Start::Threads(2), &arguments, 2, &[trace, why]);
+    }
 }
 
 #[test]

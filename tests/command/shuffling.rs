@@ -94,7 +94,7 @@ fn settings_come_from_flags_then_variables_then_the_file() {
         command.envs([("RANKWIRE_RANKS", "5"), ("RANKWIRE_THREADS", "4")]).output().unwrap();
     let info: Value = serde_json::from_slice(&output.stdout).unwrap();
     assert_eq!(
-        [&info["ranks"], &info["cores"][2]["rank"], &info["config"]["spin"]],
+        [&info["ranks"], &info["cores"][2]["per_rank"], &info["config"]["spin"]],
         [&json!(3), &json!(4), &json!("5us")]
     );
 }

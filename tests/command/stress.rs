@@ -47,7 +47,7 @@ fn spilling_changes_no_row_and_no_order_and_skew_is_pointed_out() {
             &sandbox.succeed(start, &format!("{job} tight --json --memory-limit 32MiB")),
         )
         .unwrap();
-        let ranks = summary["ranks"].as_array().unwrap();
+        let ranks = summary["statistics"].as_array().unwrap();
         assert!(
             ranks.iter().any(|rank| rank["spilled_bytes"].as_u64() > Some(40_000_000)),
             "{summary}"

@@ -26,7 +26,7 @@ async fn chunks_stay_on_the_gpu_or_spill_to_the_host_and_to_disk(comm: Comm) -> 
         (source * size + partition) * lens.len() + chunk
     };
     let (input, partitions) =
-        Shuffle::new("gpu", size).budget(Budget::new(8 << 20)).start_on(&comm, &device).await?;
+        Shuffle::new("gpu", size).budget(Budget::new(8 << 20)).start_device(&comm, &device).await?;
     let (monitor, mut first_address) = (input.monitor(), 0);
     for (chunk, len) in lens.into_iter().enumerate() {
         for partition in 0..size {
@@ -61,7 +61,7 @@ async fn a_dropped_partition_gives_its_budget_back(comm: Comm) -> Outcome {
     let (device, rank) = (comm.device().await?, comm.rank().index());
     for _ in 0..3 {
         let (input, partitions) =
-            Shuffle::new("dropped", comm.size()).start_on(&comm, &device).await?;
+            Shuffle::new("dropped", comm.size()).start_device(&comm, &device).await?;
         input.insert(rank, device.allocate::<f32>(1 << 18)?).await?;
         assert!(input.monitor().statistics().sent[rank].bytes < 100, "it has left the GPU");
         drop(partitions);

@@ -224,7 +224,7 @@ async fn vectors_that_are_used_again_keep_their_memory_and_values(comm: Comm) ->
     let address = values.as_ptr().addr();
     for round in 0..6 {
         values.iter_mut().zip(round..).for_each(|(value, number)| *value = [number; 64]);
-        group.allreduce(&mut values, |a: [u64; 64], b: [u64; 64]| [a[0] + b[63]; 64]).await?;
+        group.allreduce(&mut values, Sum).await?;
         assert!(values.iter().zip(round..).all(|(value, number)| *value == [number * size; 64]));
         assert_eq!(values.as_ptr().addr(), address);
     }

@@ -15,9 +15,10 @@ const TAG: Tag = Tag(0);
 const LARGEST: ByteSize = ByteSize::gib(4);
 /// Each figure is the median of so many runs, after one to warm up.
 const RUNS: usize = 5;
-/// A run moves about this much, in at most so many messages.
+/// A run moves about this much, in at most so many messages and seconds.
 const RUN_BYTES: usize = 32 << 20;
 const RUN_MESSAGES: usize = 2048;
+const RUN_SECONDS: f64 = 0.05;
 const CHUNK_BYTES: usize = 1 << 20;
 
 #[derive(Serialize)]
@@ -62,8 +63,9 @@ pub async fn run(comm: &Comm, max_size: ByteSize, json: bool) -> Result<String> 
     for bytes in
         std::iter::successors(Some(8), |bytes| (*bytes < max_size).then(|| max_size.min(bytes * 8)))
     {
-        let count = (RUN_BYTES / bytes).clamp(2, RUN_MESSAGES);
         let data = filled(comm, if other.is_some() { bytes } else { 0 })?;
+        let hop = median(&mut group, || ping_pong(comm, other, &data, 2)).await? / 2.0;
+        let count = (RUN_BYTES / bytes).min((RUN_SECONDS / hop) as usize).clamp(2, RUN_MESSAGES);
         let trips = median(&mut group, || ping_pong(comm, other, &data, count)).await?;
         let stream = median(&mut group, || stream(comm, other, &data, count)).await?;
         messages.push(Messages {

@@ -68,10 +68,10 @@ fn describe_gpus(
     )
 }
 
-/// The cores per rank, and how to get more if most of a node sits idle.
+/// The cores per rank, and what is amiss if most of a node sits idle or too many share it.
 pub fn describe_cores(comm: &Comm, cores: &[Cores]) -> String {
     let (least, most) = cores.iter().fold((usize::MAX, 0), |(least, most), cores| {
-        (least.min(cores.rank), most.max(cores.rank))
+        (least.min(cores.per_rank), most.max(cores.per_rank))
     });
     let each = if least == most {
         format!("{least} per rank")
@@ -82,7 +82,10 @@ pub fn describe_cores(comm: &Comm, cores: &[Cores]) -> String {
     for (node, cores) in
         Rank::all(comm.size()).filter_map(|rank| comm.topology().node_of(rank)).zip(cores)
     {
-        nodes[node] = (nodes[node].0 + cores.rank, cores.node);
+        nodes[node] = (nodes[node].0 + cores.per_rank, cores.per_node);
+    }
+    if let Some((used, all)) = nodes.iter().find(|(used, all)| used > all) {
+        return format!("{each}, so {used} threads take turns on a node's {all}");
     }
     match (nodes.iter().find(|(used, all)| used * 2 <= *all), Launcher::detect()) {
         (Some((used, all)), Some(launcher)) if comm.config().threads == 0 => {

@@ -6,9 +6,10 @@ mod info;
 mod launch;
 mod progress;
 mod shuffle;
+mod trace;
 
 use std::io::Write;
-use std::path::Path;
+
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -66,11 +67,13 @@ fn main() -> ExitCode {
             }
             let result = async {
                 let trace = arguments.trace.as_ref();
-                agree_on_start(
-                    &comm,
-                    config.err().or_else(|| check_trace(trace?, comm.rank()).err()),
-                )
-                .await?;
+                let job = if let Command::Shuffle(shuffle) = &arguments.command {
+                    Some(&shuffle.job)
+                } else {
+                    None
+                };
+                let check = || trace::check(trace.filter(|_| comm.rank() == Rank(0))?, job).err();
+                agree_on_start(&comm, config.err().or_else(check)).await?;
                 let report = match arguments.command {
                     Command::Shuffle(shuffle) => {
                         shuffle::run(&comm, &shuffle.job, arguments.json).await
@@ -90,13 +93,6 @@ fn main() -> ExitCode {
     };
     rankwire::run_with(&config.unwrap_or_else(|_| Config::default()), program)
         .unwrap_or_else(|error| conclude(Rank(0), Err(error)))
-}
-
-fn check_trace(path: &Path, rank: Rank) -> rankwire::Result<()> {
-    let created = (rank == Rank(0))
-        .then(|| std::fs::File::options().create(true).append(true).open(path))
-        .transpose();
-    created.map(drop).map_err(|cause| Error::File { path: path.into(), cause: cause.to_string() })
 }
 
 /// Fails on every rank if any has a `problem`.

@@ -46,7 +46,7 @@ fn count(number: usize, noun: &str) -> String {
 
 fn describe(comm: &Comm, job: &DatasetShuffle, summary: &Summary) -> String {
     let Summary { rows, seconds, largest_partition: largest, .. } = *summary;
-    let spilled: u64 = summary.ranks.iter().map(|rank| rank.spilled_bytes).sum();
+    let spilled: u64 = summary.statistics.iter().map(|rank| rank.spilled_bytes).sum();
     let spilled = (spilled > 0).then(|| {
         format!(
             "  spilled  {}, past a limit of {} per rank",

@@ -12,6 +12,16 @@ use crate::memory::{Block, HostPages, Memory, Pool, Resource, Stream};
 /// How the in-process network misbehaves. The default is a perfect network.
 ///
 /// On a single-threaded runtime with a paused clock, one seed always gives the same run.
+///
+/// ```
+/// use rankwire::comm::{LocalCommunicator, Simulation};
+/// use rankwire::{Communicator, Config, Rank, Tag};
+///
+/// let network = Simulation { failure_rate: 1.0, ..Simulation::default() };
+/// let ranks = LocalCommunicator::simulated(2, &Config::default(), network);
+/// let send = ranks[0].send(Rank(1), Tag(0), "lost".into());
+/// assert!(rankwire::futures::executor::block_on(send).is_err());
+/// ```
 #[derive(Clone, Debug)]
 pub struct Simulation {
     /// Seeds the delays and the faults.

@@ -2,13 +2,12 @@
 
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
-use std::sync::Arc;
 
 use ::mpi::Threading;
 use ::mpi::environment::{self, Universe};
 
 use super::background::Background;
-use super::engine::Tenure;
+use super::engine::{Spin, Tenure};
 use super::host::stop_at_finalize;
 use super::raw::RawComm;
 use super::{HostComm, MpiCommunicator, Settings, setup};
@@ -25,6 +24,25 @@ use crate::memory::Memory;
 /// on the thread that initialised it. If it is dropped instead, as on an error or a panic, MPI is
 /// not finalized, since that would wait for the other ranks: the launcher then ends the job when
 /// this process exits. If the host application finalizes MPI, our communicators are closed first.
+///
+/// ```no_run
+/// use std::sync::Arc;
+///
+/// use rankwire::comm::Mpi;
+/// use rankwire::{Comm, Config};
+///
+/// let config = Config::load(None)?;
+/// let mpi = Mpi::init(&config)?;
+/// let world = Arc::new(mpi.world()?);
+/// tokio::runtime::Runtime::new()?.block_on(async {
+///     let comm = Comm::new(world, &config).await?;
+///     println!("{comm}");
+///     comm.shutdown().await;
+///     rankwire::Result::<()>::Ok(())
+/// })?;
+/// mpi.finalize();
+/// # Ok::<(), rankwire::BoxError>(())
+/// ```
 pub struct Mpi {
     /// Present if we initialised MPI.
     universe: Option<ManuallyDrop<Universe>>,
@@ -72,8 +90,12 @@ impl Mpi {
         super::yielding::detect();
         let background = Background::spawn(rank, config)?;
         stop_at_finalize(&background).map_err(failed)?;
-        let settings =
-            Settings { background, memory: Memory::pooled(config), tag_bound, spin: config.spin };
+        let settings = Settings {
+            background,
+            memory: Memory::pooled(config),
+            tag_bound,
+            spin: Spin { time: config.spin, gives_way: false },
+        };
         Ok(Self { universe, settings, config: config.clone(), not_send: PhantomData })
     }
 
@@ -162,20 +184,9 @@ impl Mpi {
 }
 
 impl Settings {
-    /// With more ranks than cores, a rank that spins keeps the one that it waits for from running.
     fn for_node_of(&self, rank: crate::comm::Rank, nodes: &[u32]) -> Self {
-        let neighbours = Topology::new(rank, nodes).ranks_on_node();
-        let spin = if neighbours > crate::runtime::node_cores() {
-            std::time::Duration::ZERO
-        } else {
-            self.spin
-        };
-        Self {
-            spin,
-            background: Arc::clone(&self.background),
-            memory: self.memory.clone(),
-            ..*self
-        }
+        let gives_way = Topology::new(rank, nodes).ranks_on_node() > crate::runtime::node_cores();
+        Self { spin: Spin { gives_way, ..self.spin }, ..self.clone() }
     }
 }
 

@@ -18,7 +18,6 @@ mod yielding;
 
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::Duration;
 
 pub(super) use awareness::is_cuda_aware;
 pub use environment::Mpi;
@@ -29,7 +28,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use self::background::Background;
-use self::engine::{Engine, Tenure};
+use self::engine::{Engine, Spin, Tenure};
 use self::raw::{Called, RawComm};
 use self::transfers::Transfers;
 use super::address::{Envelope, Pattern};
@@ -55,7 +54,7 @@ struct Settings {
     background: Arc<Background>,
     memory: Memory,
     tag_bound: Tag,
-    spin: Duration,
+    spin: Spin,
 }
 
 impl MpiCommunicator {

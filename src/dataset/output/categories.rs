@@ -51,7 +51,11 @@ pub(super) fn encode(
     for keys in keys.chunks(PAGE_ROWS) {
         let mut page = Vec::new();
         if column.max_def_level() > 0 {
-            let levels = bit_packed(keys.iter().map(|key| key.is_some().into()), 1);
+            let levels = if keys.contains(&None) {
+                bit_packed(keys.iter().map(|key| key.is_some().into()), 1)
+            } else {
+                ones(keys.len())
+            };
             page.extend((levels.len() as u32).to_le_bytes().into_iter().chain(levels));
         }
         page.push(width as u8);
@@ -96,6 +100,11 @@ pub(super) fn encode(
             offset_index: None,
         },
     ))
+}
+
+/// Parquet's hybrid encoding of `count` ones, as one run. Postcard's integers are ULEB128 too.
+fn ones(count: usize) -> Vec<u8> {
+    postcard::to_stdvec(&(count << 1, 1_u8)).expect("numbers")
 }
 
 /// Parquet's hybrid encoding, as bit-packed runs only. At most 63 groups of eight values keep a

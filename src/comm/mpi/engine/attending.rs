@@ -72,7 +72,7 @@ impl Engine {
             }
             let quiet = state.quiet_for();
             let advancing = state.transfers.is_moving()
-                && (quiet < self.spin.max(MOMENTUM) || Instant::now() < state.due);
+                && (quiet < self.spin.time.max(MOMENTUM) || Instant::now() < state.due);
             let more =
                 state.transfers.events != before && state.transfers.ledger.mailbox.woken.is_empty();
             Some(if advancing || more {

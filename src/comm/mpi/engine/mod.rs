@@ -35,6 +35,18 @@ const WATCH: Duration = Duration::from_micros(12);
 /// A large transfer whose peer is late is driven blindly for at most this long.
 const MAX_DUE: Duration = Duration::from_millis(80);
 
+/// A spinning task that is polled again within this time has no useful work beside it.
+const IDLE_TURN: Duration = Duration::from_micros(20);
+
+/// How a waiting task keeps testing.
+#[derive(Clone, Copy)]
+pub(super) struct Spin {
+    /// For so long after the last activity.
+    pub time: Duration,
+    /// With more ranks than cores, the rank that it waits for may need this very core.
+    pub gives_way: bool,
+}
+
 /// Whose communicator it is.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Tenure {
@@ -47,7 +59,7 @@ pub(super) struct Engine {
     pub tenure: Tenure,
     pub rank: Rank,
     pub background: Arc<Background>,
-    spin: Duration,
+    spin: Spin,
     state: Mutex<State>,
     closed: watch::Sender<bool>,
 }
@@ -70,6 +82,9 @@ struct State {
     copying: bool,
     /// The future that keeps waking itself.
     spinner: Option<Ticket>,
+    /// When that was last polled, and whether its thread is to yield once the lock is free.
+    spun: Instant,
+    give_way: bool,
     /// The task that parked last, to spin again when there is a reason.
     standby: Option<Waker>,
     /// Whether to wake the background thread once the lock is free.
@@ -119,26 +134,24 @@ impl State {
     }
 
     /// Lets a future that has nothing yet spin or park. Gives a waker to drop outside the lock.
-    fn wait(
-        &mut self,
-        ticket: Ticket,
-        first: bool,
-        waker: &Waker,
-        spin: Duration,
-    ) -> Option<Waker> {
+    fn wait(&mut self, ticket: Ticket, first: bool, waker: &Waker, spin: Spin) -> Option<Waker> {
         *self.transfers.ledger.waker(ticket) = Some(waker.clone());
         // A first poll takes over the spinning, since the spinner's task may have moved on.
         let in_charge = first || self.spinner.is_none_or(|spinner| spinner == ticket);
         let bulky = self.copying || !self.transfers.bulk.is_empty();
         let quiet = in_charge.then(|| self.quiet_for());
-        if quiet.is_some_and(|quiet| quiet < spin) && !bulky {
+        if quiet.is_some_and(|quiet| quiet < spin.time) && !bulky {
             self.spinner = Some(ticket);
+            if spin.gives_way {
+                let last = std::mem::replace(&mut self.spun, Instant::now());
+                self.give_way = !first && self.spun - last < IDLE_TURN;
+            }
             self.transfers.ledger.mailbox.woken.push(waker.clone());
             return None;
         }
         if let Some(quiet) = quiet {
             (self.spinner, self.driven) = (None, false);
-            self.ring |= quiet < spin + WHILE_DRIVEN;
+            self.ring |= quiet < spin.time + WHILE_DRIVEN;
         }
         self.standby.replace(waker.clone())
     }
@@ -177,7 +190,7 @@ impl Engine {
         rank: Rank,
         tenure: Tenure,
         background: Arc<Background>,
-        spin: Duration,
+        spin: Spin,
     ) -> Self {
         let state = State {
             transfers,
@@ -190,6 +203,8 @@ impl Engine {
             driven: false,
             copying: false,
             spinner: None,
+            spun: Instant::now(),
+            give_way: false,
             standby: None,
             ring: false,
         };
@@ -301,14 +316,19 @@ impl Driver for Engine {
         let mut state = self.lock();
         // Wakers that are replaced must be dropped after the lock is released.
         let previous = state.transfers.ledger.waker(ticket).take();
-        if let Some(ready) = state.burst(ticket, !self.spin.is_zero()) {
+        if let Some(ready) = state.burst(ticket, !self.spin.time.is_zero() && !self.spin.gives_way)
+        {
             state.leave(ticket);
             let outcome = state.transfers.ledger.collect(ticket, ready);
             self.unlock(state);
             return Poll::Ready(outcome);
         }
         let _displaced = state.wait(ticket, previous.is_none(), cx.waker(), self.spin);
+        let give_way = std::mem::take(&mut state.give_way);
         self.unlock(state);
+        if give_way {
+            std::thread::yield_now();
+        }
         Poll::Pending
     }
 
