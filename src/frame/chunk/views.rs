@@ -4,6 +4,8 @@
 use arrow_buffer::Buffer;
 use arrow_data::MAX_INLINE_VIEW_LEN;
 
+use crate::memory::prefetch;
+
 /// So many views are looked at twice, while they are in the cache.
 const BLOCK: usize = 1024;
 
@@ -23,14 +25,18 @@ fn check_inline(views: &[u128]) -> (bool, bool) {
     const TOP_BITS: u64 = u64::from_ne_bytes([0x80; 8]);
     let from_byte = |byte: u64| if byte < 8 { u64::MAX << (8 * byte) } else { 0 };
     let (mut stray, mut long) = (0, 0);
-    for &view in views {
-        let (low, high) = (view as u64, (view >> 64) as u64);
-        let len = u64::from(low as u32);
-        let is_long = u64::from(len > u64::from(MAX_INLINE_VIEW_LEN));
-        let bits = low & (TOP_BITS | from_byte(4 + len))
-            | high & (TOP_BITS | from_byte(len.saturating_sub(4)));
-        stray |= bits & is_long.wrapping_sub(1);
-        long |= is_long;
+    for views in views.chunks(64) {
+        // A chunk has usually left the cache by the time that it is read.
+        views.iter().step_by(4).for_each(|line| prefetch(line, 4096));
+        for &view in views {
+            let (low, high) = (view as u64, (view >> 64) as u64);
+            let len = u64::from(low as u32);
+            let is_long = u64::from(len > u64::from(MAX_INLINE_VIEW_LEN));
+            let bits = low & (TOP_BITS | from_byte(4 + len))
+                | high & (TOP_BITS | from_byte(len.saturating_sub(4)));
+            stray |= bits & is_long.wrapping_sub(1);
+            long |= is_long;
+        }
     }
     (stray == 0, long != 0)
 }
