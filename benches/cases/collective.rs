@@ -9,9 +9,9 @@ use rankwire::{Comm, Communicator, Rank};
 use crate::peer;
 use crate::timing::{Lap, Outcome, PAIRS, Times, report};
 
-/// So many calls make one run.
+/// So many calls make one run. With more ranks than cores, each of MPICH's takes milliseconds.
 fn repeats(bytes: usize) -> usize {
-    ((32 << 20) / bytes).clamp(1, 2000)
+    ((32 << 20) / bytes).clamp(1, if peer::world().size() > 2 { 50 } else { 2000 })
 }
 
 /// In a case that is named so, writes an input again before each call, as a program that computes it
