@@ -9,7 +9,8 @@ from harness import PEERS, Argument, Bench, Contender, Result, in_turns, mpiexec
 
 # The pause between Horovod's rounds in milliseconds: its default, and shorter ones.
 CYCLE_TIMES = ["1", "0.1", "0"]
-HUGE_PAGES = {"HOROVOD_CYCLE_TIME": "0.1", "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+PLAIN, HUGE = "Horovod, with a cycle of ", "Horovod on huge pages, with a cycle of "
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 def horovod(bench: Bench) -> Path:
@@ -35,19 +36,16 @@ def case(name: str, lengths: list[int]) -> Callable[[Bench], Iterator[Result]]:
         theirs: list[Argument] = [programs / "mpiexec", "-n", 2, programs / "python"]
         theirs += [PEERS / "horovod_adasum.py", *lengths]
         contenders = {
-            f"Horovod, with a cycle of {cycle} ms": printing(theirs, {"HOROVOD_CYCLE_TIME": cycle})
+            f"{pages}{cycle} ms": printing(theirs, env | {"HOROVOD_CYCLE_TIME": cycle})
+            for pages, env in {PLAIN: {}, HUGE: HUGE_PAGES}.items()
             for cycle in CYCLE_TIMES
         }
         contenders["ours"] = printing([*mpiexec(2), bench.rust_cases, "adasum", *lengths])
-        contenders["huge"] = printing(theirs, HUGE_PAGES)
         times = in_turns(contenders, rounds=5)
-        ours, huge = times.pop("ours"), times.pop("huge")
-        best = min(times, key=times.__getitem__)
-        yield result(name, ours, times[best], best)
-        default = next(iter(times))
-        yield result(f"{name}_default", ours, times[default], f"{default}, its default")
-        yield result(
-            f"{name}_huge_pages", ours, huge, "Horovod at 0.1 ms, given huge pages by hand"
-        )
+        for ending, start in [("", PLAIN), ("_default", f"{PLAIN}1 ms"), ("_huge_pages", HUGE)]:
+            best = min((each for each in times if each.startswith(start)), key=times.__getitem__)
+            yield result(name + ending, times["ours"], times[best], best)
+        if len(lengths) == 1:
+            yield from bench.rust(f"adasum_transfers {name}_transfers {lengths[0]}")
 
     return run

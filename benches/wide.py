@@ -92,7 +92,7 @@ def from_files(
     def run(bench: Bench) -> Iterator[Result]:
         job = FileJob(bench, table(bench, name), keys, partitions)
         peers = {each: job.peer(each) for each in ["polars", "duckdb"]}
-        times = in_turns({"ours": job.ours(mpiexec(ranks) if ranks else [])} | peers, 3)
+        times = in_turns({"ours": job.ours(mpiexec(ranks) if ranks else [])} | peers, 7)
         best = min(peers, key=times.__getitem__)
         yield result(case, times["ours"], times[best], best, job.notes()[best])
 

@@ -1,10 +1,13 @@
 //! Our side of the Adasum cases, on two ranks. `benches/peers/horovod_adasum.py` does the same.
 
+use mpi::point_to_point::send_receive_into;
+use mpi::traits::Communicator as _;
 use rankwire::adasum::Adasum;
 use rankwire::collective::Group;
 use rankwire::{Comm, Communicator, Rank};
 
-use crate::timing::{Lap, Outcome, PAIRS, Times};
+use crate::peer;
+use crate::timing::{Lap, Outcome, PAIRS, Times, report};
 
 /// Prints the median time for tensors of the lengths `lens`, which are even.
 pub async fn time(comm: &Comm, lens: &[&str]) -> Outcome {
@@ -26,5 +29,30 @@ pub async fn time(comm: &Comm, lens: &[&str]) -> Outcome {
     if comm.rank() == Rank(0) {
         println!("{}", times.median());
     }
+    Ok(())
+}
+
+/// Beside the transfers that no Adasum of two ranks can do without: half of the values each way, twice.
+pub async fn beside_transfers(comm: &Comm, case: &str, len: usize) -> Outcome {
+    let (mut group, input) =
+        (Group::new(comm, case).await?, [1.0, comm.rank().0 as f32].repeat(len / 2));
+    let (mut values, mut ours, mut bare) = (input.clone(), Times::default(), Times::default());
+    for _ in 0..=PAIRS {
+        values.copy_from_slice(&input);
+        let lap = Lap::start();
+        Adasum::new().reduce(&mut group, [("tensor", &mut values)]).await?;
+        ours.push(lap.seconds(1));
+        assert_eq!(values[len - 2..], [1.25, 0.75]);
+
+        values.copy_from_slice(&input);
+        let (front, back) = values.split_at_mut(len / 2);
+        let (world, lap) = (peer::world(), Lap::start());
+        let other = world.process_at_rank(1 - world.rank());
+        send_receive_into(&*front, &other, back, &other);
+        send_receive_into(&*back, &other, front, &other);
+        bare.push(lap.seconds(1));
+        assert_eq!(back[back.len() - 1], 1.0 - comm.rank().0 as f32);
+    }
+    report(comm, case, "its two transfers alone, by MPI_Sendrecv", &ours, &bare);
     Ok(())
 }

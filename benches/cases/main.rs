@@ -41,6 +41,9 @@ fn main() {
                 collective::allgatherv(&comm, case, bytes.parse()?).await
             }
             ["alltoallv", case, bytes] => collective::alltoallv(&comm, case, bytes.parse()?).await,
+            ["adasum_transfers", case, len] => {
+                adasum::beside_transfers(&comm, case, len.parse()?).await
+            }
             ["adasum", lens @ ..] => adasum::time(&comm, lens).await,
             ["border", case, width] => border::exchange(&comm, case, width.parse()?).await,
             ["border_delay"] => border::delayed().await,
