@@ -1,5 +1,6 @@
 //! The `rankwire` command. Every rank runs it, and rank 0 speaks.
 
+mod allocator;
 mod arguments;
 mod bench;
 mod info;
@@ -21,11 +22,6 @@ use tracing_subscriber::EnvFilter;
 use tracing_subscriber::prelude::*;
 
 use self::arguments::{Arguments, Command};
-
-/// Parquet's readers and writers allocate and free large buffers all the time, and the system's
-/// allocator gives each back to the kernel.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 const FAILED: u8 = 1;
 const WRONG_CALL: u8 = 2;
@@ -53,12 +49,7 @@ fn main() -> ExitCode {
 
     // A config file may be missing on one node only, so the job starts anyway, to agree on that.
     let config = arguments.config();
-    if config.as_ref().is_ok_and(|config| config.memory_limit.0 > 0) {
-        // What the allocator keeps for reuse is outside the budget, so it gets 20 ms and not a second.
-        // With no delay at all, a run takes twice as long.
-        // SAFETY: it sets a number, before any thread that allocates much has started.
-        unsafe { libmimalloc_sys::mi_option_set(libmimalloc_sys::mi_option_purge_delay, 20) };
-    }
+    config.iter().for_each(allocator::follow);
     let program = {
         let config = config.clone();
         move |comm: Comm| async move {
