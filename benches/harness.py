@@ -27,7 +27,8 @@ OVER_TCP = {
 
 
 def mpiexec(ranks: int) -> list[Argument]:
-    return [os.environ.get("MPIEXEC", "mpiexec"), "-n", ranks]
+    """With 0 ranks, the program runs without a launcher."""
+    return [os.environ.get("MPIEXEC", "mpiexec"), "-n", ranks] if ranks else []
 
 
 def peer(script: str, *arguments: Argument) -> list[Argument]:
@@ -67,6 +68,13 @@ class Bench:
             options = ["--tables", "lineitem", "--parts", "8", "--output-dir", str(folder)]
             output_of(["tpchgen-cli", "parquet", "-s", str(scale), *options])
         return folder / "lineitem"
+
+
+Case = Callable[[Bench], Iterator[Result]]
+
+
+def rust(case: str, ranks: int = 2, env: dict[str, str] | None = None) -> Case:
+    return lambda bench: bench.rust(case, ranks, env)
 
 
 @contextmanager

@@ -3,19 +3,12 @@
 import json
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import gradients
 import tables
 import wide
-from harness import OVER_TCP, Bench, Result, output_of
-
-Case = Callable[[Bench], Iterator[Result]]
-
-
-def rust(case: str, ranks: int = 2, env: dict[str, str] | None = None) -> Case:
-    return lambda bench: bench.rust(case, ranks, env)
-
+from harness import OVER_TCP, Bench, Case, Result, output_of, rust
 
 # As in a container that forbids single-copy transfers, where both ranks must keep driving.
 NO_CMA = {"OMPI_MCA_btl_vader_single_copy_mechanism": "none"}

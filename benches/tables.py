@@ -45,7 +45,13 @@ def without_views(table: Path) -> Path:
 
 
 def ours_in_memory(
-    bench: Bench, table: Path, keys: str, partitions: int, ranks: int = 2, batch_rows: int = 1 << 17
+    bench: Bench,
+    table: Path,
+    keys: str,
+    partitions: int,
+    ranks: int = 2,
+    batch_rows: int = 1 << 17,
+    env: dict[str, str] | None = None,
 ) -> AbstractContextManager[Contender]:
     return resident(
         [
@@ -56,7 +62,8 @@ def ours_in_memory(
             partitions,
             batch_rows,
             *files_of(table),
-        ]
+        ],
+        env,
     )
 
 

@@ -1,15 +1,13 @@
 """Inputs that nothing was tuned for, each beside its fastest peer."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import duckdb
 import gradients
 import pyarrow.parquet as pq
-from harness import OVER_TCP, Argument, Bench, Result, in_turns, mpiexec, peer, resident, result
-from tables import FileJob, files_of, timed
-
-Case = Callable[[Bench], Iterator[Result]]
+from harness import OVER_TCP, Bench, Case, Result, in_turns, mpiexec, peer, resident, result, rust
+from tables import FileJob, ours_in_memory, timed
 
 ROWS = "range(4000000) t(i)"
 KEY = "(hash(i) % 1000000)::BIGINT AS key"
@@ -63,21 +61,13 @@ def in_memory(
     keys: str = "key",
     partitions: int = 16,
     batch_rows: int = 1 << 17,
-    launcher: list[Argument] | None = None,
+    ranks: int = 2,
     env: dict[str, str] | None = None,
 ) -> Case:
     def run(bench: Bench) -> Iterator[Result]:
         folder = table(bench, name)
-        ours: list[Argument] = [
-            bench.rust_cases,
-            "frames",
-            keys,
-            partitions,
-            batch_rows,
-            *files_of(folder),
-        ]
         programs = {
-            "ours": resident([*(mpiexec(2) if launcher is None else launcher), *ours], env),
+            "ours": ours_in_memory(bench, folder, keys, partitions, ranks, batch_rows, env),
             "polars": resident(peer("in_memory", "polars", keys, partitions, folder, batch_rows)),
         }
         times = timed(programs, 9)
@@ -92,15 +82,11 @@ def from_files(
     def run(bench: Bench) -> Iterator[Result]:
         job = FileJob(bench, table(bench, name), keys, partitions)
         peers = {each: job.peer(each) for each in ["polars", "duckdb"]}
-        times = in_turns({"ours": job.ours(mpiexec(ranks) if ranks else [])} | peers, 7)
+        times = in_turns({"ours": job.ours(mpiexec(ranks))} | peers, 7)
         best = min(peers, key=times.__getitem__)
         yield result(case, times["ours"], times[best], best, job.notes()[best])
 
     return run
-
-
-def rust(case: str, words: str, ranks: int = 2, env: dict[str, str] | None = None) -> Case:
-    return lambda bench: bench.rust(words.format(case), ranks, env)
 
 
 def cases() -> Iterator[tuple[str, Case]]:
@@ -118,28 +104,28 @@ def cases() -> Iterator[tuple[str, Case]]:
         yield f"files_{name}", from_files(f"files_{name}", "plain", keys, partitions)
     yield "memory_10_row_batches", in_memory("memory_10_row_batches", "small", batch_rows=10)
     yield "memory_tcp", in_memory("memory_tcp", "plain", env=OVER_TCP)
-    yield "memory_one_process", in_memory("memory_one_process", "plain", launcher=[])
+    yield "memory_one_process", in_memory("memory_one_process", "plain", ranks=0)
     yield "files_one_process", from_files("files_one_process", "plain", ranks=0)
     for ranks in [3, 5, 8]:
         case = f"memory_{ranks}_ranks"
-        yield case, in_memory(case, "plain", launcher=mpiexec(ranks))
+        yield case, in_memory(case, "plain", ranks=ranks)
         yield f"files_{ranks}_ranks", from_files(f"files_{ranks}_ranks", "plain", ranks=ranks)
         for name, size in {"16kib": 16 << 10, "8mib": 8 << 20}.items():
             case = f"allreduce_{name}_{ranks}_ranks"
-            yield case, rust(case, f"allreduce {{}} {size}", ranks)
+            yield case, rust(f"allreduce {case} {size}", ranks)
     sizes = {"8b": 8, "1kib": 1 << 10, "32kib": 32 << 10, "8mib": 8 << 20, "1gib": 1 << 30}
     for name, size in sizes.items():
-        yield f"messages_{name}", rust(f"messages_{name}", f"bandwidth {{}} {size}")
+        yield f"messages_{name}", rust(f"bandwidth messages_{name} {size}")
     for name, size in {"64kib": 64 << 10, "8mib": 8 << 20}.items():
         for call in ["allreduce", "broadcast", "allgatherv", "alltoallv"]:
             # An allreduce writes its own input anyway.
             for ending in [""] if call == "allreduce" else ["", "_rewritten"]:
                 case = f"{call}_{name}{ending}"
-                yield case, rust(case, f"{call} {{}} {size}")
+                yield case, rust(f"{call} {case} {size}")
     yield (
         "allreduce_8mib_tcp",
-        rust("allreduce_8mib_tcp", f"allreduce {{}} {8 << 20}", env=OVER_TCP),
+        rust(f"allreduce allreduce_8mib_tcp {8 << 20}", env=OVER_TCP),
     )
-    yield "border_32", rust("border_32", "border {} 32")
+    yield "border_32", rust("border border_32 32")
     small = [2 * (1 + number * 37 % 2000) for number in range(300)]
     yield "adasum_300_tensors", gradients.case("adasum_300_tensors", small)

@@ -85,6 +85,7 @@ pub async fn bandwidth(comm: &Comm, case: &str, len: usize) -> Outcome {
     let window = (LARGE / len).clamp(1, 16);
     let rounds = (4 * LARGE / len / window).clamp(1, 2000);
     let (mut ours, mut theirs, mut probed) = <(Times, Times, Times)>::default();
+    let also_probed = len < 1 << 20;
     let mut plain = vec![filled(comm, len); window];
     for _ in 0..=PAIRS {
         let mut buffers: Vec<BufferMut> = plain.into_iter().map(Into::into).collect();
@@ -104,7 +105,7 @@ pub async fn bandwidth(comm: &Comm, case: &str, len: usize) -> Outcome {
         theirs.push(lap.seconds(rounds * window));
         plain.iter_mut().for_each(|buffer| check_and_reset(comm, buffer));
 
-        if len < 1 << 20 {
+        if also_probed {
             let lap = Lap::start();
             (0..rounds).for_each(|_| peer::transfer_probed(&mut plain));
             probed.push(lap.seconds(rounds * window));
@@ -112,7 +113,7 @@ pub async fn bandwidth(comm: &Comm, case: &str, len: usize) -> Outcome {
         }
     }
     report(comm, case, "Isend and Irecv", &ours, &theirs);
-    if len < 1 << 20 {
+    if also_probed {
         report(comm, &format!("{case}_probed"), "Isend, Mprobe and Mrecv", &ours, &probed);
     }
     Ok(())

@@ -7,7 +7,6 @@ use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::exchange::{Exchange, WINDOW};
 use super::handle::Border;
-
 use super::plan::Neighbour;
 use super::rows::Value;
 use crate::error::Result;

@@ -7,12 +7,11 @@ use std::task::{Context, Poll};
 
 use tokio::sync::watch;
 
-use super::{Receiver, Sender};
-
 use super::router::Router;
 use super::state::Channel;
 use super::table::{SHUT_DOWN_EARLY, Table};
 use super::wire::{ChannelId, MAX_TEXT, Record};
+use super::{Receiver, Sender};
 use crate::comm::Rank;
 use crate::error::{Error, Result};
 

@@ -86,10 +86,8 @@ pub(super) async fn broadcast<T>(
 
 #[inline]
 pub(super) fn check_root(root: Rank, size: usize) -> Result<(), String> {
-    if root.index() < size {
-        return Ok(());
-    }
-    Err(format!("the root {root} is out of range: the group has {size} ranks"))
+    root.check(size)
+        .map_err(|_| format!("the root {root} is out of range: the group has {size} ranks"))
 }
 
 /// Gives the pieces of `whole`, with the root's bytes in them.

@@ -11,8 +11,7 @@ use super::tree::Step;
 /// `Fn(T, T) -> T`. The first four take arrays too, value by value.
 ///
 /// A function must be associative and the same on every rank, which is not checked.
-/// It need not commute: its first
-/// argument stands for lower ranks than its second.
+/// It need not commute: its first argument stands for lower ranks than its second.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot reduce values of `{T}`",
     note = "`Mean` takes floats and complex numbers, and `Min` and `Max` integers and floats",

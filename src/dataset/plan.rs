@@ -95,9 +95,11 @@ mod tests {
                 let rows = random.u64(0..400);
                 Group { rows, bytes: rows * random.u64(1..4) }
             };
-            let files: Vec<Vec<Group>> =
-                // Few groups, or so many that each is far smaller than a share.
-(0..seed % 5).map(|file| (0..=file * seed % if seed % 2 == 0 { 7 } else { 300 }).map(&mut group).collect()).collect();
+            // Few groups, or so many that each is far smaller than a share.
+            let most = if seed % 2 == 0 { 7 } else { 300 };
+            let files: Vec<Vec<Group>> = (0..seed % 5)
+                .map(|file| (0..=file * seed % most).map(&mut group).collect())
+                .collect();
             let count = 1 + seed as usize % 9;
             let shares = divide(pieces(files.iter().map(Vec::as_slice)), count);
 

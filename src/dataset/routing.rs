@@ -83,15 +83,15 @@ impl Goal {
         let plain =
             |hash, count| Ok(Self { record: Record::new(hash, &job.keys, count), model: None });
         let problem = match (job.partitions, &job.like) {
-        _ if job.inputs.is_empty() => "no input is given".into(),
-        _ if !keyed && (job.like.is_some() || job.hash.is_some()) => "--like and --hash need --key".into(),
-        (None, Some(folder)) if job.hash.is_none() => return Self::like(folder, &job.keys),
-        (_, Some(_)) => "--like sets the partition count and the hash, so give neither with it".into(),
-        (Some(count @ 1..=MAX_PARTITIONS), _) => return plain(job.hash.or(keyed.then_some(Hash::Iceberg)), count),
-        (Some(count), _) => format!("--partitions is {count}, and must be from 1 to {MAX_PARTITIONS}"),
-        (None, _) if !keyed => return plain(None, ranks.min(MAX_PARTITIONS)),
-        (None, _) => "--key needs --partitions or --like: tables that are to be joined must have the same count, so there is no default".into(),
-    };
+            _ if job.inputs.is_empty() => "no input is given".into(),
+            _ if !keyed && (job.like.is_some() || job.hash.is_some()) => "--like and --hash need --key".into(),
+            (None, Some(folder)) if job.hash.is_none() => return Self::like(folder, &job.keys),
+            (_, Some(_)) => "--like sets the partition count and the hash, so give neither with it".into(),
+            (Some(count @ 1..=MAX_PARTITIONS), _) => return plain(job.hash.or(keyed.then_some(Hash::Iceberg)), count),
+            (Some(count), _) => format!("--partitions is {count}, and must be from 1 to {MAX_PARTITIONS}"),
+            (None, _) if !keyed => return plain(None, ranks.min(MAX_PARTITIONS)),
+            (None, _) => "--key needs --partitions or --like: tables that are to be joined must have the same count, so there is no default".into(),
+        };
         Err(Error::Invalid(problem))
     }
 

@@ -12,8 +12,9 @@ pub(crate) fn prefetch<T: ?Sized>(place: &T, ahead: usize) {
     let _ = ahead;
 }
 
-/// Another core, the last to read `to`, still has it in its cache. A string move overwrites such lines without fetching
-/// them first, which `memcpy` stops doing at a size that depends on the CPU and the C library.
+/// Another core, the last to read `to`, still has it in its cache. A string move overwrites such
+/// lines without fetching them first, which `memcpy` stops doing at a size that depends on the CPU
+/// and the C library.
 pub(crate) fn copy_for_another_core(to: &mut [u8], from: &[u8]) {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("ermsb") && to.len() == from.len() {

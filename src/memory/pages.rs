@@ -19,7 +19,10 @@ const MAX_VECTORS: usize = 1 << 12;
 impl Memory {
     /// A copy of `bytes`, if they lie on small pages and the copy would not.
     pub(crate) fn copy_to_huge_pages(&self, bytes: &[u8]) -> Option<BufferMut> {
-        let mut copy = self.huge_buffer(bytes.len()).filter(|_| !kernel::is_huge(bytes))?;
+        if kernel::is_huge(bytes) {
+            return None;
+        }
+        let mut copy = self.huge_buffer(bytes.len())?;
         copy_for_another_core(&mut copy, bytes);
         Some(copy)
     }

@@ -75,10 +75,9 @@ pub async fn run(comm: &Comm, max_size: ByteSize, json: bool) -> Result<String> 
         });
     }
 
-    let (chunk, chunks) =
-        (CHUNK_BYTES, (4 * RUN_BYTES / CHUNK_BYTES).next_multiple_of(comm.size()));
-    let rows = filled(comm, chunks * chunk)?;
-    let seconds = median(&mut group, || shuffle(comm, &rows, chunk)).await?;
+    let chunks = (4 * RUN_BYTES / CHUNK_BYTES).next_multiple_of(comm.size());
+    let rows = filled(comm, chunks * CHUNK_BYTES)?;
+    let seconds = median(&mut group, || shuffle(comm, &rows)).await?;
     let report = Report {
         backend: comm.backend(),
         ranks: comm.size(),
@@ -145,14 +144,14 @@ async fn stream(comm: &Comm, other: Option<Rank>, data: &Buffer, count: usize) -
     Ok(())
 }
 
-async fn shuffle(comm: &Comm, rows: &Buffer, chunk: usize) -> Result<()> {
+async fn shuffle(comm: &Comm, rows: &Buffer) -> Result<()> {
     let (input, mut partitions) = Shuffle::new("bench rows", comm.size()).start(comm).await?;
     let inserting = async {
-        for number in 0..rows.len() / chunk {
+        for number in 0..rows.len() / CHUNK_BYTES {
             input
                 .insert(
                     (comm.rank().index() + number) % comm.size(),
-                    rows.slice(number * chunk..(number + 1) * chunk),
+                    rows.slice(number * CHUNK_BYTES..(number + 1) * CHUNK_BYTES),
                 )
                 .await?;
         }

@@ -15,7 +15,7 @@ pub async fn run(comm: &Comm, json: bool) -> rankwire::Result<String> {
     } else {
         Device::list()
     };
-    let (gpus, nccl, cuda_aware) = (gpus, Device::nccl_version(), comm.is_cuda_aware());
+    let (nccl, cuda_aware) = (Device::nccl_version(), comm.is_cuda_aware());
     if json {
         return Ok(serde_json::json!({
             "version": version,

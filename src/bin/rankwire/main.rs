@@ -10,7 +10,6 @@ mod shuffle;
 mod trace;
 
 use std::io::Write;
-
 use std::process::ExitCode;
 
 use clap::Parser;

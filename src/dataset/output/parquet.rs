@@ -136,7 +136,7 @@ impl ParquetOutput {
         control: &Control,
     ) -> Result<Vec<Encoded>> {
         let mut unused = <[Vec<Option<ArrowColumnWriter>>; 3]>::default();
-        let mut encoder = |leaf: usize, encoding: Encoding| {
+        let mut encoder = |leaf: usize, encoding: Encoding| -> Result<_> {
             let unused = &mut unused[encoding as usize];
             if unused.is_empty() {
                 unused.extend(
@@ -166,17 +166,11 @@ impl ParquetOutput {
                 .iter()
                 .map(|array| to_stored(array, field))
                 .collect::<Result<Vec<_>>>()?;
-            let choose = |(values, leaf): (Vec<_>, usize)| {
-                encoder(
-                    leaf,
-                    choose(&values, self.deltas.contains(self.schema.column(leaf).path()))?,
-                )
-            };
-            let mut encoders = leaves(arrays.clone())
-                .into_iter()
-                .zip(encoded.len()..)
-                .map(choose)
-                .collect::<Result<Vec<_>>>()?;
+            let mut encoders = Vec::new();
+            for (values, leaf) in leaves(arrays.clone()).into_iter().zip(encoded.len()..) {
+                let deltas = self.deltas.contains(self.schema.column(leaf).path());
+                encoders.push(encoder(leaf, choose(&values, deltas)?)?);
+            }
             for array in arrays {
                 for (encoder, leaf) in encoders.iter_mut().zip(compute_leaves(field, &array)?) {
                     encoder.write(&leaf)?;

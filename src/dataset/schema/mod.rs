@@ -30,7 +30,6 @@ pub(super) struct Layout {
     pub working: SchemaRef,
     /// For each column, the first input file that has it with the output's type.
     pub models: Vec<Option<usize>>,
-
     /// The column that holds pandas' range index, if that became one.
     index: Option<String>,
     orders: Orders,

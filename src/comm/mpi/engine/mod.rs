@@ -82,9 +82,8 @@ struct State {
     copying: bool,
     /// The future that keeps waking itself.
     spinner: Option<Ticket>,
-    /// When that was last polled, and whether its thread is to yield once the lock is free.
+    /// When that was last polled.
     spun: Instant,
-    give_way: bool,
     /// The task that parked last, to spin again when there is a reason.
     standby: Option<Waker>,
     /// Whether to wake the background thread once the lock is free.
@@ -142,10 +141,6 @@ impl State {
         let quiet = in_charge.then(|| self.quiet_for());
         if quiet.is_some_and(|quiet| quiet < spin.time) && !bulky {
             self.spinner = Some(ticket);
-            if spin.gives_way {
-                let last = std::mem::replace(&mut self.spun, Instant::now());
-                self.give_way = !first && self.spun - last < IDLE_TURN;
-            }
             self.transfers.ledger.mailbox.woken.push(waker.clone());
             return None;
         }
@@ -154,6 +149,12 @@ impl State {
             self.ring |= quiet < spin.time + WHILE_DRIVEN;
         }
         self.standby.replace(waker.clone())
+    }
+
+    /// Counts a poll of the spinner, and tells whether its thread did nothing else since the last.
+    fn spun_idly(&mut self, first: bool) -> bool {
+        let last = std::mem::replace(&mut self.spun, Instant::now());
+        !first && self.spun - last < IDLE_TURN
     }
 
     /// Asks the background thread to drive a large transfer from now on, without a pause for as
@@ -204,7 +205,6 @@ impl Engine {
             copying: false,
             spinner: None,
             spun: Instant::now(),
-            give_way: false,
             standby: None,
             ring: false,
         };
@@ -323,8 +323,10 @@ impl Driver for Engine {
             self.unlock(state);
             return Poll::Ready(outcome);
         }
-        let _displaced = state.wait(ticket, previous.is_none(), cx.waker(), self.spin);
-        let give_way = std::mem::take(&mut state.give_way);
+        let first = previous.is_none();
+        let _displaced = state.wait(ticket, first, cx.waker(), self.spin);
+        let give_way =
+            self.spin.gives_way && state.spinner == Some(ticket) && state.spun_idly(first);
         self.unlock(state);
         if give_way {
             std::thread::yield_now();
